@@ -1,0 +1,5 @@
+"""The one exception that users are meant to read."""
+
+
+class Refusal(RuntimeError):
+    """A start-up refusal. Its message says what was found, why it cannot work, and the cure."""
