@@ -1,0 +1,1 @@
+"""Everything that imports vLLM: platform, worker, runner, attention and layers."""

@@ -1,0 +1,174 @@
+"""vLLM's attention backend interface, on our paged attention kernel."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from cpu_backend.errors import Refusal
+from cpu_backend.kernels import attention
+
+MAX_HEAD_SIZE = 512
+
+
+@dataclass(frozen=True)
+class PagedMetadata:
+    """Where a step's requests lie. Each tensor may be longer than the step needs.
+
+    The runner passes its whole static buffers, so that one recording serves every batch.
+    """
+
+    query_starts: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slots: torch.Tensor
+
+
+def require_supported(layer: AttentionSelectorConfig) -> None:
+    """Refuse attention that only shows when a model's layers are built."""
+    kinds = {
+        f"{layer.attn_type} attention": layer.attn_type != AttentionType.DECODER,
+        "bidirectional attention": layer.use_non_causal or layer.use_mm_prefix,
+        "multi-head latent attention (MLA)": layer.use_mla,
+        "sparse attention": layer.use_sparse or layer.use_rswa,
+        f"heads of size {layer.head_size}": layer.head_size > MAX_HEAD_SIZE,
+    }
+    for kind, present in kinds.items():
+        if present:
+            raise _refusal(kind)
+
+
+def _refusal(kind: str) -> Refusal:
+    return Refusal(
+        f"This model uses {kind}, but cpu-backend has only causal attention with heads of up to "
+        f"{MAX_HEAD_SIZE} values. Choose another model."
+    )
+
+
+class PagedAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        if unknown := [name for name, value in options.items() if value is not None]:
+            raise _refusal(f"attention with {', '.join(unknown)}")
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self._window = sliding_window or 0
+        self._soft_cap = float(logits_soft_cap or 0)
+        self._alibi = (
+            None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float)
+        )
+        self._sinks = sinks
+        self._owns_cache = kv_sharing_target_layer_name is None
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        if self._sinks is not None:
+            self._sinks = self._sinks.detach().float()
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: PagedMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # vLLM probes some models before there is a cache.
+            return output.zero_()
+        if self._owns_cache:
+            attention.write_kv(key, value, kv_cache, attn_metadata.slots[: key.shape[0]])
+        attention.paged_attention(
+            output,
+            query,
+            kv_cache,
+            attn_metadata.block_table,
+            attn_metadata.query_starts,
+            attn_metadata.seq_lens,
+            self.scale,
+            window=self._window,
+            soft_cap=self._soft_cap,
+            alibi=self._alibi,
+            sinks=self._sinks,
+        )
+        return output
+
+
+class PagedMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        if kv_cache_spec.head_size_v != kv_cache_spec.head_size:
+            raise _refusal("keys and values of different sizes")
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> PagedMetadata:
+        step = common_attn_metadata
+        return PagedMetadata(
+            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping
+        )
+
+
+class PagedBackend(AttentionBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CPU_ATTN"  # Must be a member of vLLM's enumeration of backends.
+
+    @staticmethod
+    def get_impl_cls() -> type[PagedAttention]:
+        return PagedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[PagedMetadataBuilder]:
+        return PagedMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(attention.BLOCK_MULTIPLE)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)  # Layer, block, head, token, content.
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True

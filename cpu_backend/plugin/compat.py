@@ -1,0 +1,120 @@
+"""The supported vLLM versions, their differences, and every patch that we apply to vLLM.
+
+Each patch says why no hook serves. tests/plugin/test_compat.py has a test for each that fails
+once it is needless. vLLM is imported late, so that a wrong version is refused before it can break
+an import.
+"""
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings
+from cpu_backend.plugin.pages import untouched
+
+SUPPORTED_VLLM = ((0, 34), (0, 35))
+
+
+def require_supported_vllm() -> None:
+    version = importlib.metadata.version("vllm")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) not in SUPPORTED_VLLM:
+        names = [f"{major}.{minor}" for major, minor in SUPPORTED_VLLM]
+        raise Refusal(
+            f"vLLM {version} is installed, but cpu-backend builds on interfaces that change with "
+            f"each release and supports only {' and '.join(names)}. Run "
+            f"`pip install 'vllm=={names[-1]}.*'`, or turn the plugin off with "
+            f"{settings.ACTIVATION}=0."
+        )
+
+
+@functools.cache
+def install() -> None:
+    """Apply the patches that last as long as the process."""
+    _hide_cpu_variables()
+    _limit_default_step()
+
+
+def _hide_cpu_variables() -> None:
+    """Keep the VLLM_CPU_* values from vLLM; the host layer reads them from the environment.
+
+    vLLM's getters crash on values that we accept, such as a KV space of 0.5, and its
+    multiprocessing executor would bind the threads that we place.
+    """
+    from vllm import envs
+
+    envs.environment_variables.update(
+        {
+            settings.KV_CACHE_SPACE: lambda: None,
+            settings.RESERVED_CPUS: lambda: None,
+            settings.THREADS_BIND: lambda: "nobind",
+        }
+    )
+
+
+def _limit_default_step() -> None:
+    """Size the default step for this machine.
+
+    Platform hooks see max_num_batched_tokens only after vLLM has filled in its default, when a
+    user's choice can no longer be told from it.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    from cpu_backend.plugin import resources
+
+    fill_defaults = EngineArgs._set_default_max_num_seqs_and_batched_tokens_args
+
+    @functools.wraps(fill_defaults)
+    def fill_and_limit(args: Any, usage: Any, model_config: Any, parallel_config: Any) -> None:
+        unset = args.max_num_batched_tokens is None
+        fill_defaults(args, usage, model_config, parallel_config)
+        if unset:
+            resources.limit_step(args, model_config, parallel_config)
+
+    EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = fill_and_limit
+
+
+def uncommitted_kv_cache() -> AbstractContextManager[None]:
+    """Inside, a new KV cache takes memory only as it is used.
+
+    vLLM's allocator fills the whole cache with zeros, and its CPU runner cannot be given another.
+    """
+    from vllm.v1.worker import utils
+
+    def allocate(size: int, device: torch.device) -> torch.Tensor:
+        return untouched((size,), torch.int8)
+
+    return _replaced(utils, "_allocate_kv_cache_buffer", allocate)
+
+
+def on_model_created(prepare: Callable[[torch.nn.Module], None]) -> AbstractContextManager[None]:
+    """Inside, `prepare` sees each model after it is built and before its weights are read.
+
+    vLLM has no hook at that point, and none that replaces the method of every unquantized layer:
+    `register_oot` goes by exact class name, and models derive classes of their own.
+    """
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    create_model = BaseModelLoader.create_model
+
+    def create_and_prepare(*args: Any, **kwargs: Any) -> torch.nn.Module:
+        model = create_model(*args, **kwargs)
+        prepare(model)
+        return model
+
+    return _replaced(BaseModelLoader, "create_model", create_and_prepare)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

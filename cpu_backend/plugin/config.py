@@ -1,0 +1,39 @@
+"""The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
+
+from vllm.config import CompilationMode, VllmConfig
+
+from cpu_backend.kernels import attention, native
+from cpu_backend.plugin import resources, unsupported
+
+WORKER = "cpu_backend.plugin.worker.CPUWorker"
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
+    unsupported.refuse(config)
+    config.compilation_config.mode = CompilationMode.NONE
+    # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
+    # plain PyTorch, unless the layers package has a kernel of ours for it.
+    config.compilation_config.custom_ops = ["none"]
+
+
+def check_and_update(config: VllmConfig) -> None:
+    config.compilation_config.cudagraph_capture_sizes = []
+    # Scheduling ahead hides host work behind a device's. Here both would want the same cores.
+    config.scheduler_config.async_scheduling = False
+    config.profiler_config.torch_profiler_dump_cuda_time_total = False
+
+    parallel = config.parallel_config
+    parallel.disable_custom_all_reduce = True
+    parallel.disable_nccl_for_dp_synchronization = True
+    if parallel.worker_cls == "auto":
+        parallel.worker_cls = WORKER
+
+    if config.model_config is None:  # vLLM builds an empty configuration to read its defaults.
+        return
+    if not config.cache_config.user_specified_block_size:
+        config.cache_config.block_size = max(
+            config.cache_config.block_size, attention.BLOCK_MULTIPLE
+        )
+    native.load()
+    resources.check(config)

@@ -1,0 +1,65 @@
+"""Plain and gated activations of vLLM, torch and Transformers on our kernels."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from transformers import activations as transformers_layers
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers import activation as vllm_layers
+
+from cpu_backend.kernels import pointwise
+from cpu_backend.plugin.layers.binding import computes_like, replace_forward
+
+_PLAIN: dict[str, tuple[type, ...]] = {
+    "silu": (torch.nn.SiLU, transformers_layers.SiLUActivation),
+    "gelu": (vllm_layers.GELU, transformers_layers.GELUActivation),
+    "gelu_tanh": (
+        vllm_layers.GELUTanh,
+        vllm_layers.NewGELU,
+        vllm_layers.FastGELU,
+        transformers_layers.GELUTanh,
+        transformers_layers.NewGELUActivation,
+        transformers_layers.FastGELUActivation,
+    ),
+    "gelu_quick": (vllm_layers.QuickGELU, transformers_layers.QuickGELUActivation),
+    "relu": (torch.nn.ReLU,),
+    "relu2": (vllm_layers.ReLUSquaredActivation, transformers_layers.ReLUSquaredActivation),
+}
+_GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+@cache
+def register() -> None:
+    """Replace the activations whose constructors look up a kernel that this wheel lacks."""
+
+    def construct(self: Any, approximate: str = "none", *, compile_native: bool = False) -> None:
+        CustomOp.__init__(self)
+        self.approximate = approximate
+
+    gates = ("SiluAndMul", "GeluAndMul")  # These do so only on POWER.
+    for name in ("NewGELU", "FastGELU", "QuickGELU", *gates):
+        replacement = type(name, (getattr(vllm_layers, name),), {"__init__": construct})
+        CustomOp.register_oot(replacement, name=name)
+
+
+def bind(module: Any) -> None:
+    """Move a module to our kernel, if it is an activation that we have."""
+    if kind := _gated_kind(module):
+        replace_forward(module, partial(pointwise.gated_activation, kind=kind))
+    elif kind := _plain_kind(module):
+        replace_forward(module, partial(pointwise.activation, kind=kind))
+
+
+def _gated_kind(module: Any) -> str | None:
+    if computes_like(module, vllm_layers.GeluAndMul):
+        return _GELU_KINDS[module.approximate]
+    return "silu" if computes_like(module, vllm_layers.SiluAndMul) else None
+
+
+def _plain_kind(module: Any) -> str | None:
+    if getattr(module, "inplace", False):  # Its caller may ignore the result.
+        return None
+    if computes_like(module, torch.nn.GELU):
+        return _GELU_KINDS[module.approximate]
+    return next((kind for kind, types in _PLAIN.items() if computes_like(module, *types)), None)

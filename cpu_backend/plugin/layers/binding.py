@@ -1,0 +1,27 @@
+"""Swaps the computation of one module, leaving its class and its weights alone.
+
+vLLM's `register_oot` goes by exact class name. This also reaches subclasses, and the modules of
+torch and Transformers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.model_executor.custom_op import CustomOp
+
+
+def computes_like(module: torch.nn.Module, *classes: type) -> bool:
+    """Whether the module is one of these, or of a subclass that has not changed the computation."""
+    method = "forward_native" if isinstance(module, CustomOp) else "forward"
+    return any(
+        isinstance(module, cls) and getattr(type(module), method) is getattr(cls, method)
+        for cls in classes
+    )
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    if isinstance(module, CustomOp):
+        module._forward_method = forward  # A subclass's forward() still wraps it.
+    else:
+        module.forward = forward

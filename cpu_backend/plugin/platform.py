@@ -1,0 +1,114 @@
+"""What vLLM asks of a device, answered for a CPU.
+
+vLLM imports this module while it is still importing itself, so anything beyond its platform
+interface is imported by the method that needs it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from cpu_backend.plugin import compat
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class CPUBackendPlatform(Platform):
+    _enum = PlatformEnum.CPU
+    device_name = "cpu"
+    device_type = "cpu"
+    dist_backend = "gloo"
+    # vLLM decorates some helpers with torch.compile, whose default needs a compiler at run time.
+    simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        compat.require_supported_vllm()
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        # `--dtype auto` casts a float32 checkpoint to the first of these, and keeps the others.
+        return [torch.float32, torch.bfloat16, torch.float16]
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from cpu_backend.plugin import config
+
+        config.apply_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from cpu_backend.plugin import config
+
+        config.check_and_update(vllm_config)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from cpu_backend.plugin import quantization
+
+        quantization.require_ours(quant)
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from cpu_backend.plugin import attention
+
+        attention.require_supported(attn_selector_config)
+        return f"{attention.__name__}.{attention.PagedBackend.__name__}"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        from cpu_backend.plugin import resources
+
+        return resources.total_memory()
+
+    @classmethod
+    def get_current_memory_usage(cls, device: torch.types.Device = None) -> float:
+        return psutil.Process().memory_info().rss
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own kernels are for GPUs, and ours load when a configuration is checked."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """The caller has seeded torch's CPU generator already."""
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Caches are bound by layer name, so layers may share an index."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True

@@ -1,0 +1,29 @@
+"""Settings and fixtures for the whole suite. Nothing here imports torch or vLLM until asked to."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from tests.engine.servers import Server, server
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.fixture(scope="session")
+def shared_dir() -> Path:
+    """Outside data, which is kept beside the checkout."""
+    path = Path(__file__).resolve().parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip(f"{path} is absent")
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol_server() -> Iterator[Server]:
+    """A plain `vllm serve` of the 135M model, with no flags or variables."""
+    from tests.engine.support import SMOL
+
+    with server(SMOL) as running:
+        yield running

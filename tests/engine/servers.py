@@ -1,0 +1,101 @@
+"""Real servers and scripts in processes of their own."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+_START_SECONDS = 600
+# Taken before any engine runs inside the test process, where it changes both.
+_ENVIRON = dict(os.environ)
+_CPUS = os.sched_getaffinity(0)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    log_path: Path
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def server(
+    model: str, *flags: str, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
+) -> Iterator[Server]:
+    """`vllm serve` on a free loopback port, run through `launcher` if given, once it is healthy."""
+    port = _free_port()
+    vllm = str(Path(sys.executable).with_name("vllm"))
+    command = [*launcher, vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with _process(command, env) as (process, log_path):
+        running = Server(f"http://127.0.0.1:{port}", process.pid, log_path)
+        deadline = time.monotonic() + _START_SECONDS
+        while not _healthy(running.url):
+            assert process.poll() is None, f"The server exited:\n{running.log()}"
+            assert time.monotonic() < deadline, f"The server did not start:\n{running.log()}"
+            time.sleep(0.5)
+        yield running
+
+
+def run_script(path: Path, env: Mapping[str, str] | None = None) -> tuple[int, str]:
+    """Exit status and output of a Python script. Fails the test if the script hangs."""
+    with _process([sys.executable, str(path)], env) as (process, log_path):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_START_SECONDS)
+        output = log_path.read_text(errors="replace")
+        assert process.returncode is not None, f"The script hangs:\n{output}"
+        return process.returncode, output
+
+
+@contextlib.contextmanager
+def _process(
+    command: Sequence[str], env: Mapping[str, str] | None
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        own_cpus = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, _CPUS)
+        try:
+            process = subprocess.Popen(
+                command,
+                env={**_ENVIRON, **offline, **(env or {})},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        finally:
+            os.sched_setaffinity(0, own_cpus)
+        try:
+            yield process, Path(log.name)
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False
