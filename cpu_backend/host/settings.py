@@ -15,12 +15,19 @@ KV_CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 THREADS_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 RESERVED_CPUS = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
+REPLICA_MEMORY = "CPU_BACKEND_REPLICA_MEMORY"
+OMP_THREADS = "OMP_NUM_THREADS"
+OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
+OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
+NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
+PRELOAD = "LD_PRELOAD"
 
+_OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _SWITCH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
-_SIZE = re.compile(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])i?b?)?")
+_SIZE = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?b?)?")
 _UNIT_BITS = {"k": 10, "m": 20, "g": 30, "t": 40}
 _WORD_PROCESSOR = str.maketrans("‐‑‒–—−“”‘’", "------\"\"''", "\ufeff\u200b")  # noqa: RUF001
 
@@ -30,8 +37,13 @@ class Settings:
     """The user's wishes for placement and memory. None means that we choose."""
 
     kv_cache_bytes: int | None = None
+    replica_memory: int | None = None
     reserved_cpus: int | None = None
+    threads: int | None = None
+    thread_limit: int | None = None
     pin: bool = True
+    openmp_binds: bool = False
+    intel_openmp: bool = False
     # Lists of ids stay text: only placement knows the allowed set that a refusal must name.
     cpu_lists: str | None = None
     memory_nodes: str | None = None
@@ -53,15 +65,27 @@ def requested_isa(environ: Mapping[str, str] = os.environ) -> str | None:
     return _automatic_or(environ, ISA)
 
 
+def launcher_ranks(environ: Mapping[str, str] = os.environ) -> int | None:
+    """How many ranks torchrun started on this host."""
+    return _count(environ, "LOCAL_WORLD_SIZE", "ranks on this host")
+
+
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     """Parse the placement and memory variables. Raises Refusal on a value with no meaning."""
     binding = _automatic_or(environ, THREADS_BIND)
     unbound = binding in ("nobind", "all")
     nodes = _automatic_or(environ, MEMORY_NODES)
+    intel = re.search(r"lib(iomp5|omp)\b", environ.get(PRELOAD, "")) is not None
+    openmp_binds = _openmp_binds(environ, intel)
     return Settings(
-        kv_cache_bytes=_kv_cache_bytes(environ),
-        reserved_cpus=_reserved_cpus(environ),
-        pin=not unbound,
+        kv_cache_bytes=_size(environ, KV_CACHE_SPACE),
+        replica_memory=_size(environ, REPLICA_MEMORY),
+        reserved_cpus=_count(environ, RESERVED_CPUS, "cores to keep free of compute threads"),
+        threads=_count(environ, OMP_THREADS, "threads for each rank") or None,
+        thread_limit=_count(environ, OMP_THREAD_LIMIT, "threads for each rank") or None,
+        pin=not unbound and (binding is not None or not _openmp_decides(environ, openmp_binds)),
+        openmp_binds=openmp_binds,
+        intel_openmp=intel,
         cpu_lists=None if unbound else binding,
         memory_nodes=None if nodes == "all" else nodes,
         environ=dict(environ),
@@ -75,29 +99,44 @@ def _automatic_or(environ: Mapping[str, str], name: str) -> str | None:
     return None if value in ("", "auto") else value
 
 
-def _kv_cache_bytes(environ: Mapping[str, str]) -> int | None:
-    value = _automatic_or(environ, KV_CACHE_SPACE)
+def _size(environ: Mapping[str, str], name: str) -> int | None:
+    value = _automatic_or(environ, name)
     if value is None:
         return None
     # A comma before one or two digits can only be a decimal comma; `1,024` stays an error.
     match = _SIZE.fullmatch(re.sub(r",(?=[0-9]{1,2}(?![0-9]))", ".", value))
     if match is None:
         raise Refusal(
-            f"{KV_CACHE_SPACE}={environ[KV_CACHE_SPACE]!r} is not a size. Give GiB, such as 4 "
-            "or 0.5, or add a unit, such as 512MiB, or unset it for an automatic size."
+            f"{name}={environ[name]!r} is not a size. Give GiB, such as 4 or 0.5, or add a unit, "
+            "such as 512MiB, or unset it for an automatic size."
         )
     size = Fraction(match[1]) * 2 ** _UNIT_BITS[match[2] or "g"]
     return max(int(size), 1) if size else None
 
 
-def _reserved_cpus(environ: Mapping[str, str]) -> int | None:
-    value = _automatic_or(environ, RESERVED_CPUS)
+def _count(environ: Mapping[str, str], name: str, what: str) -> int | None:
+    value = _automatic_or(environ, name)
     if value is None:
         return None
-    match = re.fullmatch(r"\+?([0-9]{1,9})(?:\.0*)?", value)
+    # OpenMP takes one count for each level of nesting, and only the first concerns us.
+    first = value.split(",")[0].strip() if name == OMP_THREADS else value
+    match = re.fullmatch(r"\+?([0-9]{1,9})(?:\.0?)?", first)
     if match is None:
         raise Refusal(
-            f"{RESERVED_CPUS}={environ[RESERVED_CPUS]!r} is not a count. Give the number of "
-            "cores to keep free of compute threads, such as 0 or 1, or unset it."
+            f"{name}={environ[name]!r} is not a count. Give the number of {what}, or unset it."
         )
     return int(match[1])
+
+
+def _openmp_binds(environ: Mapping[str, str], intel: bool) -> bool:
+    """Whether the user has told the OpenMP runtime to pin its own threads."""
+    kmp = _automatic_or(environ, "KMP_AFFINITY") or ""
+    if intel and re.search(r"compact|scatter|balanced|explicit", kmp):
+        return True
+    if _automatic_or(environ, "OMP_PROC_BIND") == "false":
+        return False
+    return any(_automatic_or(environ, name) for name in _OPENMP_PLACES)
+
+
+def _openmp_decides(environ: Mapping[str, str], binds: bool) -> bool:
+    return binds or _automatic_or(environ, "OMP_PROC_BIND") == "false"

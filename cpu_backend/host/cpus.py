@@ -1,0 +1,74 @@
+"""Online CPUs, the cores that they form, and how fast each core is."""
+
+import re
+from collections.abc import Callable
+
+from cpu_backend.host.machine import Core
+from cpu_backend.host.sysroot import Sysroot
+
+_CPUS = "sys/devices/system/cpu"
+
+# An Intel efficiency core has half the vector width of a performance core at the same clock.
+_ATOM_SPEED = 0.6
+
+
+def read_online(root: Sysroot, cpuinfo: str) -> frozenset[int]:
+    """Online CPUs. Old kernels have no list, and one `online` flag for each CPU instead."""
+    listed = root.ids(f"{_CPUS}/online")
+    present = frozenset(root.numbered(_CPUS, "cpu"))
+    if not present:
+        named = re.findall(r"^processor\s*:?\s*(\d+)", cpuinfo, re.MULTILINE)
+        return listed or frozenset(map(int, named))
+    candidates = present & listed or present
+    return frozenset(cpu for cpu in candidates if root.number(f"{_CPUS}/cpu{cpu}/online") != 0)
+
+
+def read_cores(root: Sysroot, online: frozenset[int], cpuinfo: str) -> tuple[Core, ...]:
+    """Split the online CPUs into cores, ordered by their first CPU."""
+    speeds = _speeds(root, online, intel="GenuineIntel" in cpuinfo)
+    described = _siblings_in_cpuinfo(cpuinfo)
+    cores = []
+    left = set(online)
+    for cpu in sorted(online):
+        if cpu in left:
+            siblings = (_siblings(root, cpu) or described.get(cpu, set())) & left | {cpu}
+            left -= siblings
+            cores.append(Core(tuple(sorted(siblings)), speeds[cpu]))
+    return tuple(cores)
+
+
+def _siblings(root: Sysroot, cpu: int) -> frozenset[int]:
+    # core_id cannot serve: it repeats across the clusters and dies of one package.
+    topology = f"{_CPUS}/cpu{cpu}/topology"
+    lists = (f"{topology}/thread_siblings_list", f"{topology}/core_cpus_list")
+    return root.ids(*lists) or root.mask(f"{topology}/thread_siblings", f"{topology}/core_cpus")
+
+
+def _siblings_in_cpuinfo(cpuinfo: str) -> dict[int, set[int]]:
+    """x86 names each CPU's core in /proc too, which helps in sandboxes that hide /sys."""
+    cores: dict[tuple[str, str], set[int]] = {}
+    for block in cpuinfo.split("\n\n"):
+        fields = dict(re.findall(r"^(processor|physical id|core id)\s*: (\d+)", block, re.M))
+        if len(fields) == 3:
+            core = cores.setdefault((fields["physical id"], fields["core id"]), set())
+            core.add(int(fields["processor"]))
+    return {cpu: core for core in cores.values() for cpu in core}
+
+
+def _speeds(root: Sysroot, online: frozenset[int], intel: bool) -> dict[int, float]:
+    """Relative speeds, from the most direct source that tells the CPUs apart."""
+
+    def file(name: str) -> Callable[[int], float | None]:
+        return lambda cpu: root.number(f"{_CPUS}/cpu{cpu}/{name}")
+
+    atoms = root.ids("sys/devices/cpu_atom/cpus")
+    sources = [file("cpu_capacity"), lambda cpu: _ATOM_SPEED if cpu in atoms else 1.0]
+    if intel:  # AMD uses this figure to rank identical cores.
+        sources.append(file("acpi_cppc/highest_perf"))
+    sources.append(file("cpufreq/cpuinfo_max_freq"))
+    for source in sources:
+        values = {cpu: source(cpu) or 0 for cpu in online}
+        if len(set(values.values())) > 1 and min(values.values()) > 0:
+            best = max(values.values())
+            return {cpu: value / best for cpu, value in values.items()}
+    return dict.fromkeys(online, 1.0)

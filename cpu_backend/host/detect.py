@@ -1,0 +1,96 @@
+"""Read a Machine from /proc and /sys. Decides nothing."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import isa
+from cpu_backend.host.cgroups import read_limits
+from cpu_backend.host.cpus import read_cores, read_online
+from cpu_backend.host.machine import Machine, Memory, Node
+from cpu_backend.host.nodes import read_memory, read_nodes
+from cpu_backend.host.sysroot import Sysroot, ids_in
+
+THIS_HOST = Sysroot(Path("/"))
+
+
+def read_machine(sysroot: Path | None = None) -> Machine:
+    """This host, or the one whose `proc/` and `sys/` are under `sysroot`."""
+    live = sysroot is None
+    root = THIS_HOST if sysroot is None else Sysroot(sysroot)
+    cpuinfo = root.text("proc/cpuinfo")
+    online = read_online(root, cpuinfo)
+    limits = read_limits(root)
+    memory = read_memory(root, "proc/meminfo")
+    if live:
+        # The kernel's answer covers cpusets, and holds where a container fakes or hides /sys.
+        allowed = _affinity()
+        online |= allowed
+        memory = memory or _portable_memory()
+    else:
+        allowed = _narrow(online, limits.cpus, _status(root, "Cpus_allowed_list"))
+    if not online:
+        raise Refusal(
+            f"{sysroot} describes no CPU: it has neither sys/devices/system/cpu nor proc/cpuinfo. "
+            "Give the directory that holds a machine's proc/ and sys/."
+        )
+    arch = isa.architecture(platform.machine() if live else _uname(root), cpuinfo)
+    nodes = read_nodes(root, online) or (Node(0, tuple(sorted(online)), memory),)
+    with_memory = frozenset(node.id for node in nodes if node.has_memory)
+    return Machine(
+        arch=arch,
+        features=isa.features(arch, cpuinfo),
+        cores=read_cores(root, online, cpuinfo),
+        nodes=nodes,
+        allowed_cpus=allowed,
+        allowed_nodes=_narrow(
+            with_memory or frozenset(node.id for node in nodes),
+            limits.nodes,
+            _status(root, "Mems_allowed_list"),
+            _policy_nodes(root),
+        ),
+        memory=memory,
+        cgroup_memory=limits.memory,
+        cpu_quota=limits.cpu_quota,
+    )
+
+
+def _narrow(ids: frozenset[int], *limits: frozenset[int]) -> frozenset[int]:
+    """Apply each limit, except one that would leave nothing: the kernel ignores those too."""
+    for limit in limits:
+        ids = ids & limit or ids
+    return ids
+
+
+def _uname(root: Sysroot) -> str:
+    return root.text("proc/sys/kernel/arch")
+
+
+def _status(root: Sysroot, key: str) -> frozenset[int]:
+    match = re.search(rf"^{key}:(.*)$", root.text("proc/self/status"), re.MULTILINE)
+    return ids_in(match[1] if match else "")
+
+
+def _policy_nodes(root: Sysroot) -> frozenset[int]:
+    """The nodes of an inherited `numactl --membind` or `--interleave`."""
+    first_mapping = root.text("proc/self/numa_maps", limit=512)
+    match = re.match(r"\w+ (?:bind|(?:weighted )?interleave)[^:\s]*:(\S+)", first_mapping)
+    return ids_in(match[1] if match else "")
+
+
+def _affinity() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    import psutil
+
+    # With no way to pin a thread or to learn the siblings, each core stands for one CPU.
+    return frozenset(range(psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
+
+
+def _portable_memory() -> Memory:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return Memory(memory.total, memory.available)

@@ -1,0 +1,105 @@
+"""Placement: a pure function of the machine, the number of ranks and the user's settings."""
+
+from collections.abc import Iterator
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings as names
+from cpu_backend.host.choices import chosen_cpus, chosen_nodes
+from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.machine import Core, Machine
+from cpu_backend.host.memory import nearest_memory, share_memory, spill
+from cpu_backend.host.openmp import thread_environment
+from cpu_backend.host.plan import Plan, RankPlan
+from cpu_backend.host.settings import Settings
+from cpu_backend.host.shares import Share, divide
+
+
+def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Plan:
+    """Give each rank its CPUs and memory. One that lacks `need` bytes gets farther nodes too.
+
+    CPUs never depend on free memory or on `need`, so ranks that plan apart still agree.
+    """
+    if ranks < 1:
+        raise Refusal(f"There is nothing to place for {ranks} ranks. Ask for 1 or more.")
+    visible = chosen_nodes(machine, settings)
+    usable = machine.allowed_nodes.intersection(visible) or machine.allowed_nodes
+    if lists := chosen_cpus(machine, ranks, settings):
+        shares = [Share(cpus, tuple(Core((cpu,)) for cpu in cpus)) for cpus in lists]
+    else:
+        shares = divide(machine, _cpus_near(machine, visible), ranks, settings, visible)
+
+    homes = [nearest_memory(machine, (c.cpus[0] for c in s.cores), usable) for s in shares]
+    if ranks == 1 and visible:
+        homes = [homes[0] | usable.intersection(visible)]
+    nodes = spill(machine, homes, usable, need)
+    budgets = share_memory(machine, nodes, settings.replica_memory)
+    plans = tuple(
+        RankPlan(
+            cpus=share.cpus if lists else _in_team_order(machine, share),
+            helper_cpus=_helper_cpus(share),
+            memory_nodes=tuple(sorted(own)),
+            memory=budget,
+            env=thread_environment(len(share.cpus), settings),
+        )
+        for share, own, budget in zip(shares, nodes, budgets, strict=True)
+    )
+    warnings = list(_warnings(machine, shares, settings))
+    if far := {n for home, own in zip(homes, nodes, strict=True) for n in own - home}:
+        warnings.append(
+            f"Local memory is too small, so the slower node(s) {format_ids(far)} are used too. "
+            "Quantize the model or lower --max-model-len to stay local."
+        )
+    return Plan(
+        ranks=plans,
+        reserved_cpus=tuple(sorted(cpu for share in shares for cpu in share.reserved)),
+        pin=settings.pin,
+        warnings=tuple(warnings),
+    )
+
+
+def _cpus_near(machine: Machine, visible: tuple[int, ...]) -> frozenset[int]:
+    """The allowed CPUs of the visible nodes or, where those have none, the nearest to them."""
+    if not visible:
+        return machine.allowed_cpus
+    homes = {cpu: machine.nodes_of(cpu) for cpu in machine.allowed_cpus}
+    cpus = {cpu for cpu, nodes in homes.items() if any(node.id in visible for node in nodes)}
+    if not cpus:
+        for target in visible:
+            distance = {cpu: nodes[0].distance(target) for cpu, nodes in homes.items()}
+            least = min(distance.values())
+            cpus |= {cpu for cpu in homes if distance[cpu] == least}
+    return frozenset(cpus)
+
+
+def _in_team_order(machine: Machine, share: Share) -> tuple[int, ...]:
+    speed = {cpu: core.speed for core in share.cores for cpu in core.cpus}
+    return tuple(sorted(share.cpus, key=lambda c: (machine.nodes_of(c)[0].id, -speed[c], c)))
+
+
+def _helper_cpus(share: Share) -> tuple[int, ...]:
+    busy = [core for core in share.cores if not set(core.cpus).isdisjoint(share.cpus)]
+    return tuple(sorted({cpu for core in busy for cpu in core.cpus}.union(share.reserved)))
+
+
+def _warnings(machine: Machine, shares: list[Share], settings: Settings) -> Iterator[str]:
+    threads = sum(len(share.cpus) for share in shares)
+    if machine.cpu_quota is not None and threads > machine.cpu_quota:
+        yield (
+            f"{threads} thread(s) exceed the CPU quota of {machine.cpu_quota:g}, so the kernel "
+            "will pause them many times a second. Raise the quota, or use fewer ranks or threads."
+        )
+    if settings.cpu_lists is not None:
+        return
+    fewest = min(len(share.cpus) for share in shares)
+    if settings.threads is not None and fewest < settings.threads:
+        yield (
+            f"{names.OMP_THREADS}={settings.threads} is more than a rank has room for, so it runs "
+            f"{fewest} thread(s). Unset it to get one thread for each core."
+        )
+    used = {machine.nodes_of(core.cpus[0])[0].id for share in shares for core in share.cores}
+    idle = {machine.nodes_of(cpu)[0].id for cpu in machine.allowed_cpus} - used
+    if idle and settings.memory_nodes is None:
+        yield (
+            f"Each rank stays inside one node, which leaves node(s) {format_ids(idle)} idle. "
+            f"Run {len(used | idle)} ranks, or a single one, to use them all."
+        )

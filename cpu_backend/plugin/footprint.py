@@ -1,0 +1,93 @@
+"""Translate vLLM's configuration into the plain sizes that host/ reasons about."""
+
+import math
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from cpu_backend.host import settings as names
+from cpu_backend.host import workload
+from cpu_backend.host.kv_cache import Demand, Wish
+from cpu_backend.host.settings import Settings
+from cpu_backend.host.workload import Batch, CacheShape, ModelShape
+
+# Bits for each weight of (the layers, the embedding and head), scales included.
+_QUANTIZED_BITS = {"cpu_int8": (8.5, 8.5), "cpu_int4": (4.5, 8.5)}
+_MLP_WIDTHS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
+
+
+def model_shape(model: ModelConfig) -> ModelShape:
+    text, hidden = model.hf_text_config, model.get_hidden_size()
+    width = next(filter(None, (getattr(text, name, None) for name in _MLP_WIDTHS)), 4 * hidden)
+    return ModelShape(
+        layers=model.get_total_num_hidden_layers(),
+        hidden=hidden,
+        intermediate=max(width) if isinstance(width, list) else width,
+        heads=model.model_arch_config.total_num_attention_heads,
+        kv_heads=model.get_total_num_kv_heads(),
+        head_size=model.get_head_size(),
+        vocabulary=model.get_vocab_size(),
+        tied_head=bool(getattr(text, "tie_word_embeddings", False)),
+        gated=hasattr(text, "rms_norm_eps"),  # gates and RMSNorm came into use together
+        experts=model.get_num_experts() or 1,
+        active_experts=model.get_num_experts_per_tok() or 1,
+    )
+
+
+def estimate_weights(config: VllmConfig, budget: int | None) -> int:
+    """One rank's weights before loading. The checkpoint is asked only if the call may be close."""
+    model, parallel = config.model_config, config.parallel_config
+    shape = model_shape(model)
+    layer_bits, head_bits = _QUANTIZED_BITS.get(str(model.quantization), (_bits(model),) * 2)
+    ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+
+    def size(layers: int) -> int:
+        return int(layers * layer_bits + shape.embedding_parameters * head_bits) // (8 * ranks)
+
+    guess = size(shape.layer_parameters(shape.experts))
+    # With dummy weights or overridden dimensions, the checkpoint is not what gets loaded.
+    as_stored = config.load_config.load_format != "dummy" and not model.hf_overrides
+    if budget is None or guess < budget // 4 or not as_stored:
+        return guess
+    tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
+    stored = sum(math.prod(info["shape"]) for info in tensors.values() if "shape" in info)
+    return size(stored - shape.embedding_parameters) if stored else guess
+
+
+def demand(config: VllmConfig, weights: int) -> Demand:
+    model, scheduler = config.model_config, config.scheduler_config
+    shape, cache = model_shape(model), _cache_shape(config)
+    batch = Batch(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, model.max_model_len)
+    # In these two cases vLLM fits the length to the cache, and not the cache to the length.
+    elastic = model.original_max_model_len == -1 or config.cache_config.num_gpu_blocks_override
+    return workload.demand(shape, cache, batch, weights, elastic=bool(elastic))
+
+
+def wish(config: VllmConfig, settings: Settings) -> Wish:
+    """The variable wins over the flags, as it does in vLLM's own CPU build."""
+    cache = config.cache_config
+    if settings.kv_cache_bytes is not None:
+        return Wish(settings.kv_cache_bytes, names.KV_CACHE_SPACE)
+    if cache.kv_cache_memory_bytes:
+        return Wish(cache.kv_cache_memory_bytes, "--kv-cache-memory-bytes")
+    return Wish(utilization=cache.gpu_memory_utilization)
+
+
+def _bits(model: ModelConfig) -> int:
+    return torch.finfo(model.dtype).bits
+
+
+def _cache_shape(config: VllmConfig) -> CacheShape:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    layers = -(-model.get_total_num_hidden_layers() // parallel.pipeline_parallel_size)
+    dtype: Any = getattr(torch, cache.cache_dtype, model.dtype)
+    token_bytes = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * dtype.itemsize
+    window = model.get_sliding_window() or 0
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ["sliding_attention"]
+    windowed = layers * kinds.count("sliding_attention") // len(kinds) if window else 0
+    if windowed < layers and config.scheduler_config.disable_hybrid_kv_cache_manager:
+        windowed = 0
+    block_bytes = cache.block_size * token_bytes
+    return CacheShape(block_bytes, cache.block_size, layers - windowed, windowed, window)

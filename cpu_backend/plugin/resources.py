@@ -1,0 +1,196 @@
+"""Where vLLM meets host/: start-up checks, step size, binding of a rank, KV-cache budget."""
+
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+import torch
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
+from vllm.logger import init_logger
+
+from cpu_backend.host import binding, isa, kv_cache, openmp, workload
+from cpu_backend.host import settings as names
+from cpu_backend.host.detect import read_machine
+from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.machine import Machine, Memory
+from cpu_backend.host.placement import place
+from cpu_backend.host.plan import Plan
+from cpu_backend.host.settings import Settings
+from cpu_backend.host.units import format_bytes
+from cpu_backend.kernels import team
+from cpu_backend.plugin import footprint
+
+logger = init_logger(f"vllm.{__name__}")
+
+# `check` leaves these in additional_config. vLLM resets the data-parallel size to 1 inside each
+# replica of a dense model, so a worker could not otherwise learn how many share its host.
+_RANKS, _WEIGHTS = "cpu_backend_local_ranks", "cpu_backend_weight_bytes"
+
+
+def total_memory() -> int:
+    machine = read_machine()
+    return min(pool.total for pool in (machine.memory, machine.cgroup_memory) if pool)
+
+
+def limit_step(args: Any, model: ModelConfig, parallel: ParallelConfig, keep_seqs: bool) -> None:
+    """Lower vLLM's default max_num_batched_tokens in `args` to a step of a few seconds."""
+    whole_items = model.is_mm_prefix_lm or args.disable_chunked_mm_input
+    if not args.enable_chunked_prefill or whole_items:  # the default is a minimum then
+        return
+    machine, settings = _survey()
+    plan = place(machine, _local_ranks(parallel), settings)
+    threads = min(len(rank.cpus) for rank in plan.ranks) * parallel.tensor_parallel_size
+    flops = threads * isa.select_variant(machine, names.requested_isa()).core_flops
+    tokens = workload.step_tokens(footprint.model_shape(model), flops)
+    tokens = max(tokens, args.max_num_seqs) if keep_seqs else tokens
+    args.max_num_batched_tokens = min(args.max_num_batched_tokens, tokens)
+    args.max_num_seqs = min(args.max_num_seqs, args.max_num_batched_tokens)
+
+
+def check(config: VllmConfig) -> None:
+    """Refuse bad settings, or a model that cannot fit, before anything is loaded."""
+    if _RANKS in _notes(config):  # vLLM validates again, by when the weights have taken memory
+        return
+    machine, settings = _survey()
+    ranks = _local_ranks(config.parallel_config)
+    budgets = [
+        rank.memory.available for rank in place(machine, ranks, settings).ranks if rank.memory
+    ]
+    weights = footprint.estimate_weights(config, min(budgets, default=None))
+    demand, wish = footprint.demand(config, weights), footprint.wish(config, settings)
+    for rank in place(machine, ranks, settings, kv_cache.least_memory(demand, wish)).ranks:
+        kv_cache.size_cache(_known(rank.memory), demand, wish)
+    config.additional_config = {**_notes(config), _RANKS: ranks, _WEIGHTS: weights}
+
+
+class RankResources:
+    """The cores and memory of one worker. A process has one thread team, so one is bound."""
+
+    bound: ClassVar["RankResources | None"] = None
+
+    def __init__(self, config: VllmConfig, local_rank: int) -> None:
+        """Plan, and set the memory policy at once, so that every later thread inherits it."""
+        self._config = config
+        self._machine, self._settings = _survey()
+        self._index = config.parallel_config.get_local_gpu_index(local_rank)
+        self._plan = self._place()
+        self._rank = self._plan.ranks[self._index]
+        self._private_before = _private_bytes()
+        self._binding = binding.Binding(self._rank) if binding.can_bind() else None
+        RankResources.bound = self
+        # numexpr reads this on import, which model code may be the first to ask for.
+        os.environ.setdefault(names.NUMEXPR_CEILING, self._rank.env[names.NUMEXPR_CEILING])
+        warnings = list(self._plan.warnings) if self._index == 0 else []
+        if self._binding and self._plan.pin:
+            warnings += filter(None, [self._binding.restrict_memory()])
+        for warning in warnings:
+            logger.warning_once(warning)
+
+    def bind(self) -> None:
+        """Size and pin the thread team, and report where the kernel says that it landed."""
+        cpus = self._rank.cpus
+        torch.set_num_threads(len(cpus))
+        team.configure(self._nodes([frozenset([cpu]) for cpu in cpus]))
+        masks = [self._machine.allowed_cpus] * len(cpus)
+        if self._binding:
+            if self._plan.pin:
+                self._binding.pin(team.thread_ids())
+            masks = binding.landed(team.thread_ids())
+        if masks != [{cpu} for cpu in cpus]:
+            team.configure(self._nodes(masks))
+            if self._plan.pin or len(frozenset().union(*masks)) < len(cpus):
+                logger.warning(
+                    "The threads should be on CPUs %s, one each, but are on %s. Check the "
+                    "OMP_*, KMP_* and GOMP_* variables, and whether a sandbox forbids pinning.",
+                    format_ids(cpus),
+                    " | ".join(map(format_ids, masks)),
+                )
+        logger.info(
+            "Rank %d: %d thread(s) %s CPUs %s, memory on node(s) %s, OpenMP %s",
+            self._index,
+            len(masks),
+            "pinned to" if all(len(mask) == 1 for mask in masks) else "free to move among",
+            format_ids(frozenset().union(*masks)),
+            format_ids(self._rank.memory_nodes),
+            Path(openmp.active_runtime() or "built in").name,
+        )
+
+    def restore_threads(self) -> None:
+        """Undo resets of the thread count, and place new threads. Costs microseconds if none."""
+        if torch.get_num_threads() != len(self._rank.cpus):
+            torch.set_num_threads(len(self._rank.cpus))
+        if self._binding and self._binding.is_stale():
+            self._binding.pin(team.thread_ids())
+
+    def kv_cache_bytes(self) -> int:
+        """The cache's size, now that the weights are loaded and can be measured."""
+        resident = psutil.Process().memory_info().rss
+        demand = footprint.demand(self._config, max(_private_bytes() - self._private_before, 0))
+        wish = footprint.wish(self._config, self._settings)
+        cache = kv_cache.size_cache(_known(self._rank.memory), demand, wish)
+        logger.info(
+            "KV cache: %s (%s), committed as it is used. This process holds %s now, and will "
+            "hold up to %s.",
+            format_bytes(cache.size),
+            cache.reason,
+            format_bytes(resident),
+            format_bytes(resident + demand.working + cache.size),
+        )
+        return cache.size
+
+    def release(self) -> None:
+        """Give the process back its affinity and memory policy."""
+        if self._binding:
+            self._binding.undo()
+        if RankResources.bound is self:
+            RankResources.bound = None
+
+    def _place(self) -> Plan:
+        notes = _notes(self._config)
+        demand = footprint.demand(self._config, notes[_WEIGHTS])
+        need = kv_cache.least_memory(demand, footprint.wish(self._config, self._settings))
+        return place(self._machine, max(notes[_RANKS], self._index + 1), self._settings, need)
+
+    def _nodes(self, masks: list[frozenset[int]]) -> list[int]:
+        return [self._machine.nodes_of(min(mask))[0].id for mask in masks]
+
+
+def _release_bound() -> None:
+    if RankResources.bound is not None:
+        RankResources.bound.release()
+
+
+os.register_at_fork(after_in_child=_release_bound)
+
+
+def _survey() -> tuple[Machine, Settings]:
+    """The machine as it is without our own pinning, or OpenMP's, of this thread."""
+    settings = names.read_settings()
+    _release_bound()
+    openmp.reclaim_cpus(settings)
+    return read_machine(), settings
+
+
+def _local_ranks(parallel: ParallelConfig) -> int:
+    """Tensor, pipeline and data-parallel ranks on this host."""
+    if parallel.distributed_executor_backend == "external_launcher":
+        return names.launcher_ranks() or int(parallel.world_size)
+    offline = parallel.data_parallel_rank_local is not None
+    replicas = parallel.data_parallel_size if offline else parallel.data_parallel_size_local
+    return int(parallel.local_world_size * max(replicas, 1))
+
+
+def _notes(config: VllmConfig) -> dict[str, Any]:
+    return dict(config.additional_config)
+
+
+def _known(memory: Memory | None) -> Memory:
+    assert memory is not None, "psutil always knows the memory of the host that it runs on"
+    return memory
+
+
+def _private_bytes() -> int:
+    """Resident bytes that the kernel cannot drop: a mapped checkpoint does not count."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
