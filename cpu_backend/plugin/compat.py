@@ -8,7 +8,7 @@ an import.
 import functools
 import importlib.metadata
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -21,9 +21,13 @@ from cpu_backend.plugin.pages import untouched
 SUPPORTED_VLLM = ((0, 34), (0, 35))
 
 
+def vllm_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("vllm"))[:2]))
+
+
 def require_supported_vllm() -> None:
-    version = importlib.metadata.version("vllm")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) not in SUPPORTED_VLLM:
+    if vllm_release() not in SUPPORTED_VLLM:
+        version = importlib.metadata.version("vllm")
         names = [f"{major}.{minor}" for major, minor in SUPPORTED_VLLM]
         raise Refusal(
             f"vLLM {version} is installed, but cpu-backend builds on interfaces that change with "
@@ -33,11 +37,18 @@ def require_supported_vllm() -> None:
         )
 
 
+def masked_token_ids(model_config: Any) -> list[int]:
+    """The tokens that are never sampled. vLLM 0.34 has no such option."""
+    return getattr(model_config, "masked_token_ids", None) or []
+
+
 @functools.cache
 def install() -> None:
     """Apply the patches that last as long as the process."""
     _hide_cpu_variables()
     _limit_default_step()
+    if vllm_release() == (0, 34):
+        _bound_token_ids()
 
 
 def _hide_cpu_variables() -> None:
@@ -71,12 +82,32 @@ def _limit_default_step() -> None:
 
     @functools.wraps(fill_defaults)
     def fill_and_limit(args: Any, usage: Any, model_config: Any, parallel_config: Any) -> None:
-        unset = args.max_num_batched_tokens is None
+        unset, keep_seqs = args.max_num_batched_tokens is None, args.max_num_seqs is not None
         fill_defaults(args, usage, model_config, parallel_config)
         if unset:
-            resources.limit_step(args, model_config, parallel_config)
+            resources.limit_step(args, model_config, parallel_config, keep_seqs)
 
     EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = fill_and_limit
+
+
+def _bound_token_ids() -> None:
+    """Fail a request whose tokens have no embedding, as vLLM 0.35 does, and not the engine.
+
+    0.34 accepts any token that the tokenizer knows, and the platform's own check of a request is
+    not told the model.
+    """
+    from vllm.exceptions import VLLMValidationError
+    from vllm.renderers.base import BaseRenderer
+
+    validate = BaseRenderer.validate_token_ids
+
+    @functools.wraps(validate)
+    def validate_for_model(renderer: Any, token_ids: Sequence[int], **kwargs: Any) -> None:
+        validate(renderer, token_ids, **kwargs)
+        if (largest := max(token_ids, default=0)) >= renderer.model_config.get_vocab_size():
+            raise VLLMValidationError(f"Token id {largest} is out of vocabulary", **kwargs)
+
+    BaseRenderer.validate_token_ids = validate_for_model
 
 
 def uncommitted_kv_cache() -> AbstractContextManager[None]:

@@ -33,6 +33,9 @@ class CPUBackendPlatform(Platform):
         # `--dtype auto` casts a float32 checkpoint to the first of these, and keeps the others.
         return [torch.float32, torch.bfloat16, torch.float16]
 
+    def is_sleep_mode_available(self) -> bool:
+        return True  # Lets the option through to our own refusal, which names the cure.
+
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from cpu_backend.plugin import config

@@ -46,7 +46,7 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
             model.is_hybrid or model.is_attention_free or model.has_inner_state
         ),
         "an encoder-decoder model": model.is_encoder_decoder,
-        "a multimodal model": model.is_multimodal_model,
+        "a multimodal model": model.is_multimodal_model or model.uses_mrope,
         "a diffusion model": model.is_diffusion,
         "an encoder or pooling model": model.runner_type != "generate",
     }
@@ -64,6 +64,7 @@ def _feature_problems(config: VllmConfig) -> Iterator[str]:
     features = (
         ("LoRA adapters", "--enable-lora", config.lora_config),
         ("speculative decoding", "--speculative-config", config.speculative_config),
+        ("watermarking", "--watermark-config", config.watermark_config),
         ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
         ("custom logits processors", "--logits-processors", model.logits_processors),
         ("weight updates", "--weight-transfer-config", config.weight_transfer_config),
@@ -139,6 +140,7 @@ def _gpu_problems(config: VllmConfig) -> Iterator[str]:
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--offload-group-size": offload.prefetch.offload_group_size,
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
+        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--numa-bind": config.parallel_config.numa_bind,
     }
     for option, value in gpu_options.items():

@@ -58,7 +58,26 @@ class CPUWorker(Worker):
 
     @inert_accelerator()
     def execute_model(self, scheduler_output: Any) -> Any:
+        self.resources.restore_threads()
+        if self._steps_alone():
+            return self.model_runner.execute_model(scheduler_output)
         return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        if self._steps_alone():
+            return self.model_runner.sample_tokens(grammar_output)
+        return super().sample_tokens(grammar_output)
+
+    def _steps_alone(self) -> bool:
+        """Whether a step can skip the base class, which adds only pipelining and profiling."""
+        return self.parallel_config.pipeline_parallel_size == 1 and self.profiler is None
+
+    def shutdown(self) -> None:
+        try:
+            super().shutdown()
+        finally:
+            if hasattr(self, "resources"):
+                self.resources.release()
 
     def synchronize_device(self) -> None:
         """A step is complete when it returns."""
