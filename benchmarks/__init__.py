@@ -1,0 +1,1 @@
+"""Speed, accuracy and memory measurements, with llama.cpp as the peer."""

@@ -1,0 +1,66 @@
+"""Measure cpu-backend. Results go to standard output, progress to standard error."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import accuracy, chart, load, ours, serving, speed, speed_report
+from benchmarks.targets import TARGETS
+from benchmarks.workspace import BenchmarkError
+from cpu_backend.cli.bench import positive
+from cpu_backend.errors import Refusal
+
+MEASUREMENTS = {
+    "speed": (speed, speed_report.render, list(ours.FORMATS)),
+    "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
+    "load": (load, load.render, list(ours.FORMATS)),
+    "serving": (serving, serving.render, ["4-bit"]),
+}
+
+
+def _output(text: str) -> Path:
+    if Path(text).is_dir() or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return Path(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scripts/bench.sh", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, _, formats) in MEASUREMENTS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--model", help="in place of the models that the targets name")
+        command.add_argument("--formats", nargs="+", choices=ours.FORMATS, default=formats)
+        command.add_argument("--json", type=_output, metavar="FILE", help="save every sample")
+    add = {name: command.add_argument for name, command in commands.choices.items()}
+    cases = list(dict.fromkeys(target.case for target in TARGETS))
+    add["speed"]("--cases", nargs="+", choices=cases, default=cases)
+    add["speed"]("--rounds", type=positive, default=5)
+    add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")
+    add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")
+    add["serving"]("--rounds", type=positive, default=3)
+    add["serving"]("--waves", type=positive, default=1, help="multiply the number of requests")
+    drawing = commands.add_parser("chart", help=chart.__doc__)
+    drawing.add_argument("report", type=Path, help="from `speed --json`")
+    drawing.add_argument("picture", type=_output, help="a .svg or .png file")
+    return parser
+
+
+def main() -> None:
+    options = _parser().parse_args(sys.argv[1:] or ["speed"])
+    try:
+        if options.command == "chart":
+            chart.draw(json.loads(options.report.read_text()), options.picture)
+            return
+        module, render, _ = MEASUREMENTS[options.command]
+        report = module.measure(options)
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+        print(render(report))
+    except (BenchmarkError, Refusal, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

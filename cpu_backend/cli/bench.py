@@ -1,0 +1,101 @@
+"""`cpu-backend bench`: how fast a model runs here, and how near that is to the machine's limits."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from cpu_backend.cli.bench_table import share, spread, table
+from cpu_backend.plugin import workloads
+from cpu_backend.plugin.workloads import Engine, Phase, Workload
+
+CASES: dict[str, tuple[Workload, Phase]] = {
+    "prefill": (workloads.PREFILL, "prefill"),
+    "decode": (workloads.DECODE, "decode"),
+    "batch": (workloads.BATCH, "decode"),
+}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="cpu-backend bench",
+        usage="%(prog)s MODEL [--json] [--rounds N] [vLLM flags]",
+        description="Measure prefill, decode and batch speed, and show where the time goes.",
+        epilog="Other flags go to vLLM, for example --quantization cpu_int4.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: 3")
+    options, rest = parser.parse_known_args(argv)
+    if not rest or rest[0].startswith("-"):
+        parser.error("name the model first: a Hugging Face name or a folder")
+    model, *flags = rest
+    with workloads.open_engine(model, flags) as engine:
+        report = {"model": model, "flags": flags} | measure(engine, options.rounds)
+    print(json.dumps(report, indent=2) if options.json else render(report))
+    return 0
+
+
+def measure(engine: Engine, rounds: int) -> dict[str, Any]:
+    fitted = {name: engine.fit(workload) for name, (workload, _) in CASES.items()}
+    engine.run(engine.fit(workloads.WARM_UP))
+    weights, limits = engine.weights(), engine.limits()
+    cases = {}
+    for name, (_, phase) in CASES.items():
+        print(f"Measuring {name}", file=sys.stderr)
+        workload = fitted[name]
+        samples = [engine.run(workload)[phase] for _ in range(rounds)]
+        rate = median(samples)
+        traffic = rate * weights.bytes_per_token(workload, phase)
+        flops = rate * weights.flops_per_token(workload, phase)
+        cases[name] = asdict(workload) | {
+            "tokens_per_second": rate,
+            "samples": samples,
+            "bytes_per_second": traffic,
+            "bandwidth_share": traffic / limits.read_bandwidth,
+            "flops": flops,
+            "flops_share": flops / limits.peak_flops,
+            "op_seconds": engine.profile(workload),
+        }
+    return {"weights": asdict(weights), "limits": asdict(limits), "cases": cases}
+
+
+def render(report: dict[str, Any]) -> str:
+    cases, limits = report["cases"], report["limits"]
+    bandwidth, peak = limits["read_bandwidth"], limits["peak_flops"]
+    speeds = [
+        [
+            name,
+            f"{case['streams']} x ({case['prompt_tokens']} + {case['steps']})",
+            spread(case["samples"]),
+            share(case["bytes_per_second"], bandwidth),
+            share(case["flops"], peak),
+        ]
+        for name, case in cases.items()
+    ]
+    profiles = [case["op_seconds"] for case in cases.values()]
+    ops = sorted(set().union(*profiles), key=lambda op: (-_mean_share(op, profiles), op))
+    breakdown = [[op, *(f"{_mean_share(op, [one]):.1%}" for one in profiles)] for op in ops]
+    title = " ".join([report["model"], *report["flags"]])
+    sections = (
+        f"{title}: {report['weights']['held_bytes'] / 1e9:.2f} GB of weights\n"
+        f"This machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s "
+        "in float32; integer kernels can exceed that.",
+        table(["", "streams x (prompt + steps)", "tokens/s", "GB/s", "GFLOP/s"], speeds),
+        table(["share of time", *cases], breakdown),
+        '"other" is all that is not replayed: scheduling, sampling and eager steps.',
+    )
+    return "\n\n".join(sections)
+
+
+def _mean_share(op: str, profiles: Sequence[dict[str, float]]) -> float:
+    return sum(one.get(op, 0) / sum(one.values()) for one in profiles) / len(profiles)

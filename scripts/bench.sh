@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs a benchmark: speed (the default), accuracy, load or serving; or draws a chart. See --help.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "$0")/environment.sh"
+
+use_vllm
+export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
+exec python -m benchmarks "$@"

@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: makes virtual environments on first use and keeps them current.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+VENVS=$(realpath -m "${CPU_BACKEND_VENVS:-$ROOT/.venvs}")
+PYTHON=${PYTHON:-python3}
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+check_python() {
+  "$PYTHON" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null ||
+    die "$PYTHON is missing or not Python 3.11 to 3.14, which vLLM needs. Name another in PYTHON."
+}
+
+make_venv() {
+  "$1/bin/python" -m pip --version &>/dev/null || "$PYTHON" -m venv "$1" >&2 ||
+    die "Cannot make a virtual environment in $1. On Debian: apt-get install python3-venv."
+}
+
+# pip writes INSTALLER after a package's files. Without it, the package would pass for installed.
+forget_half_installed() {
+  local entry
+  for entry in "$1"/lib/python*/site-packages/{*.dist-info,\~*}; do
+    [[ $entry != */\~* && -e $entry/INSTALLER ]] || rm -rf "$entry"
+  done
+}
+
+# provide NAME WHAT PIP_ARGUMENTS...: installs into $VENVS/NAME, unless that is already done.
+provide() (
+  local venv=$VENVS/$1 what=$2 wanted
+  shift 2
+  cd "$ROOT" || exit
+  wanted=$({ echo "$ROOT" "$venv" "$@" && cat pyproject.toml setup.py requirements/*; } | sha256sum)
+  mkdir -p "$venv"
+  exec 9>"$venv.lock"
+  flock --nonblock 9 || { say "Waiting for another install into $venv" && flock 9; }
+  if [[ -x $venv/bin/python && $(cat "$venv/installed" 2>/dev/null) == "$wanted" ]]; then
+    exit 0
+  fi
+  say "Installing $what"
+  say "It goes into $venv, once. If interrupted, run this again: it resumes."
+  rm -f "$venv/installed"
+  forget_half_installed "$venv"
+  make_venv "$venv"
+  "$venv/bin/python" -m pip install --no-compile "$@" 2>&1 | tee "$venv.log" | show_progress ||
+    { tail -n 25 "$venv.log" >&2 && die "pip failed; its whole output is in $venv.log."; }
+  echo "$wanted" >"$venv/installed"
+)
+
+show_progress() {
+  sed -nuE -e 's/^ *((Downloading|Using cached) .* \([0-9.]+ [MG]B\)).*/    \1/p' \
+    -e 's/^(Collecting (vllm|torch)\b|Building wheels)([^(]*).*/    \1\3/p' \
+    -e 's/^Installing collected.*/    Unpacking the packages, which is the longest step/p' >&2
+}
+
+# Prints "newest", or "oldest" where a pip constraint rules the newest set out. The constraint is
+# the host's and stays as it is. The answer is remembered.
+default_vllm_set() {
+  local choice=$VENVS/default probe=$VENVS/probe-$$ output set=newest
+  if [[ ! -s $choice ]]; then
+    say "Asking pip which vLLM this host allows"
+    make_venv "$probe"
+    output=$("$probe/bin/python" -m pip install --dry-run --no-deps \
+      -r "$ROOT/requirements/newest.txt" 2>&1) || set=oldest
+    rm -rf "$probe"
+    if [[ $set == oldest ]]; then
+      [[ $output == *"(constraint)"* ]] || die "pip cannot get vLLM:"$'\n'"$output"
+      say "A pip constraint rules out requirements/newest.txt, so the oldest vLLM is used."
+      say "Once it is lifted, delete $choice to move up."
+    fi
+    echo "$set" >"$choice"
+  fi
+  cat "$choice"
+}
+
+# Activates an environment that holds vLLM and this checkout.
+use_vllm() {
+  local set=${CPU_BACKEND_VLLM:-} version
+  [[ $set =~ ^(newest|oldest|)$ ]] || die "CPU_BACKEND_VLLM is '$set'. Use newest or oldest."
+  check_python
+  # First, so that a missing compiler is reported before the long install.
+  say "Building the native code, where it has changed"
+  "$PYTHON" "$ROOT/csrc/build.py" >&2
+  [[ -n $set ]] || set=$(default_vllm_set)
+  version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/$set.txt")
+  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 5 minutes" \
+    -r "requirements/$set.txt" -r requirements/test.txt --editable .
+  export VIRTUAL_ENV=$VENVS/vllm-$version
+  export PATH=$VIRTUAL_ENV/bin:$PATH
+}
