@@ -1,0 +1,99 @@
+"""Drawing and scoring tokens from float32 logits, one row per request.
+
+NaN counts as minus infinity and plus infinity as the largest float. Equal logits rank by token
+id. A row's result depends on nothing but that row.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from cpu_backend.kernels import native
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How one request draws. Min-p filters first, then top-k, then top-p on what is left."""
+
+    temperature: float = 1.0
+    """0 takes the best token."""
+    top_k: int = 0
+    """0 or less keeps all."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class _Call:
+    logits: weakref.ref[torch.Tensor]
+    write_back: bool
+    program: native.NativeProgram
+    tokens: memoryview
+
+
+class Draw:
+    """Draws one token for each row of logits; a row with no possible token gives 0.
+
+    `seats` and `positions` are int32 buffers that the caller refills. A row follows the settings
+    of its seat, and its random numbers are a function of that seat's seed and its position.
+    """
+
+    def __init__(self, seats: torch.Tensor, positions: torch.Tensor) -> None:
+        tokens = torch.zeros(len(seats), dtype=torch.int32)
+        shapes = torch.zeros(len(seats), 3, dtype=torch.float32)
+        integers = torch.zeros(len(seats), 2, dtype=torch.int64)
+        self._buffers = (tokens, seats, positions, shapes, integers)
+        self._tokens = tokens.numpy().data
+        self._shapes = shapes.numpy()
+        self._integers = integers.numpy()
+        self._last: _Call | None = None
+
+    def configure(self, seat: int, settings: Settings) -> None:
+        self._shapes[seat] = (settings.temperature, settings.top_p, settings.min_p)
+        signed_seed = (settings.seed + 2**63) % 2**64 - 2**63
+        self._integers[seat] = (min(max(settings.top_k, 0), 2**62), signed_seed)
+
+    def __call__(self, logits: torch.Tensor, write_back: bool = False) -> list[int]:
+        """With `write_back`, the logits become those of the distributions drawn from."""
+        call = self._last
+        # A replayed step returns the same tensor each time, so its call is encoded only once.
+        if call is None or call.logits() is not logits or call.write_back != write_back:
+            op = native.Op("draw_tokens", (logits, *self._buffers), (write_back,))
+            program = native.NativeProgram(native.encode(op))
+            tokens = self._tokens[: len(logits)]
+            call = self._last = _Call(weakref.ref(logits), write_back, program, tokens)
+        call.program.run()
+        return call.tokens.tolist()
+
+
+def mask_(logits: torch.Tensor, rows: Sequence[int], masks: torch.Tensor) -> None:
+    """In `rows[i]`, rule out each token whose bit is clear in the int32 words of `masks[i]`."""
+    mask_of_row = [-1] * len(logits)
+    for mask, row in enumerate(rows):
+        mask_of_row[row] = mask
+    indices = torch.tensor(mask_of_row, dtype=torch.int32)
+    native.launch(native.Op("mask_logits", (logits, masks, indices)))
+
+
+def top_tokens(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """The `count` best tokens of each row, best first, as int32."""
+    tokens = torch.empty(len(logits), count, dtype=torch.int32)
+    native.launch(native.Op("top_tokens", (logits, tokens)))
+    return tokens
+
+
+def score_tokens(
+    logits: torch.Tensor, tokens: torch.Tensor, normalize: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The log-probabilities (or logits) of each row's int32 `tokens`, and its first token's rank.
+
+    A negative token is padding and scores minus infinity. A rank counts the tokens that are at
+    least as likely.
+    """
+    scores = torch.empty(tokens.shape, dtype=torch.float32)
+    ranks = torch.empty(len(tokens), dtype=torch.int32)
+    native.launch(native.Op("score_tokens", (logits, tokens, scores, ranks), (normalize,)))
+    return scores, ranks

@@ -1,0 +1,121 @@
+"""The requests of one step, laid out in the static buffers that the model reads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.v1.worker.cpu.block_table import CPUBlockTables
+from vllm.v1.worker.cpu.input_batch import InputBuffers
+from vllm.v1.worker.cpu.states import CPURequestState
+
+
+def _cells(tensor: torch.Tensor) -> memoryview:
+    """A flat view of a tensor. Its items cost a tenth of NumPy's and a hundredth of PyTorch's."""
+    return tensor.view(-1).numpy().data
+
+
+@dataclass(frozen=True, slots=True)
+class _CacheGroup:
+    """The paging buffers of layers that share a block table."""
+
+    block_size: int
+    width: int
+    blocks_by_seat: memoryview
+    blocks_by_row: memoryview
+    slots: memoryview
+
+    def place(self, row: int, seat: int, positions: range, offset: int) -> None:
+        """Copy a request's blocks to its row, and give each of its new tokens a cache slot."""
+        size, blocks, slots = self.block_size, self.blocks_by_seat, self.slots
+        source, target = seat * self.width, row * self.width
+        used = -(-positions.stop // size)
+        self.blocks_by_row[target : target + used] = blocks[source : source + used]
+        for index, position in enumerate(positions, offset):
+            slots[index] = blocks[source + position // size] * size + position % size
+
+
+class Batch:
+    """Refilled at every step.
+
+    A request keeps one *seat* in vLLM's request tables for as long as it runs, and has a *row*
+    in each batch that it joins. Decode steps are short and start with cold caches, so nothing
+    on their path calls PyTorch or NumPy.
+    """
+
+    def __init__(
+        self, states: CPURequestState, buffers: InputBuffers, tables: CPUBlockTables
+    ) -> None:
+        self.request_ids: list[str] = []
+        self.seats: list[int] = []
+        self.ready: list[bool] = []
+        """Whether each row reaches its request's last known token, and so yields a new one."""
+
+        self.seats_buffer = torch.zeros_like(buffers.seq_lens)
+        self.lengths_buffer = buffers.seq_lens
+        self._starts_buffer = buffers.query_start_loc
+
+        # Unlike vLLM's table, this one takes memory only as it fills.
+        self._history = np.zeros((states.max_num_reqs, states.max_model_len + 1), np.int32)
+        states.all_token_ids = torch.from_numpy(self._history)
+        self._width = self._history.shape[1]
+        self._tokens = _cells(states.all_token_ids)
+        self._seat_of = states.req_id_to_index
+        self._computed = _cells(states.num_computed_tokens)
+        self._known = _cells(states.total_len)
+
+        self._counting = _cells(torch.arange(self._width))
+        self._seats = _cells(self.seats_buffer)
+        self._lengths = _cells(buffers.seq_lens)
+        self._starts = _cells(buffers.query_start_loc)
+        self._input_ids = _cells(buffers.input_ids)
+        self._positions = _cells(buffers.positions)
+        self._groups = [
+            _CacheGroup(size, by_seat.shape[1], _cells(by_seat), _cells(by_row), _cells(slots))
+            for size, by_seat, by_row, slots in zip(
+                tables.block_sizes,
+                tables.block_tables,
+                tables.input_block_tables,
+                tables.slot_mappings,
+                strict=True,
+            )
+        ]
+
+    def fill(self, token_counts: dict[str, int]) -> None:
+        """Lay out the next `token_counts[id]` tokens of each request, in that order."""
+        self.request_ids, self.seats, self.ready = list(token_counts), [], []
+        start = 0
+        for row, (request_id, count) in enumerate(token_counts.items()):
+            seat = self._seat_of[request_id]
+            first = self._computed[seat]
+            length, stop, source = first + count, start + count, seat * self._width
+            self._input_ids[start:stop] = self._tokens[source + first : source + length]
+            self._positions[start:stop] = self._counting[first:length]
+            self._seats[row] = seat
+            self._lengths[row] = length
+            self._starts[row + 1] = stop
+            for group in self._groups:
+                group.place(row, seat, range(first, length), start)
+            self.seats.append(seat)
+            self.ready.append(length >= self._known[seat])
+            start = stop
+
+    def append(self, seat: int, token: int) -> None:
+        """Add a sampled token to a request's history."""
+        known = self._known[seat]
+        self._tokens[seat * self._width + known] = token
+        self._known[seat] = known + 1
+
+    def history(self, row: int) -> NDArray[np.int32]:
+        """Every known token of a row's request: its prompt, then its output."""
+        seat = self.seats[row]
+        return self._history[seat, : self._known[seat]]
+
+    def span(self, row: int) -> tuple[int, range]:
+        """Where a row's tokens start in the batch, and their positions in the request."""
+        start, length = self._starts[row], self._lengths[row]
+        return start, range(length - (self._starts[row + 1] - start), length)
+
+    def last_tokens(self) -> torch.Tensor:
+        """The index in the batch of each row's last token."""
+        return self._starts_buffer[1 : len(self.seats) + 1] - 1

@@ -1,0 +1,140 @@
+// One row of logits, indexed so that its largest values are found without sorting it.
+//
+// NaN counts as minus infinity, and plus infinity as the largest float. Equal values rank by
+// token id, so every question here has exactly one answer.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "runtime/op.h"
+#include "runtime/team.h"
+#include "simd/math.h"
+
+namespace cb {
+
+struct Candidate {
+  float logit;
+  int32_t token;
+  float weight;
+
+  bool operator<(const Candidate& other) const {  // Ranks before.
+    return logit > other.logit || (logit == other.logit && token < other.token);
+  }
+};
+
+inline const Tensor& need_logits(const Op& op) {
+  const Tensor& logits = op.need_lines(0, "logits", only(Dtype::f32), 2);
+  op.require(logits.width() > 0 && logits.width() < INT32_MAX, "logits need 1 to 2^31 columns");
+  return logits;
+}
+
+class LogitRow {
+ public:
+  // Four cache lines: few enough maxima to scan them one by one, few tokens behind each.
+  static constexpr int64_t kBlock = 64;
+
+  // Takes the thread's scratch memory.
+  LogitRow(const Tensor& logits, int64_t row, Team& team)
+      : values_(reinterpret_cast<const float*>(logits.row(row))),
+        width_(logits.width()),
+        blocks_(ceil_div(width_, kBlock)),
+        maxima_(team.scratch<float>(blocks_ + (width_ + 1) * sizeof(Candidate) / sizeof(float))),
+        candidates_(reinterpret_cast<Candidate*>(maxima_ + blocks_)) {
+    for (int64_t block = 0; block < blocks_; ++block) {
+      F best = splat(-kInfinity);
+      for_each_vector(block, [&](F x) { best = max(x, best); });
+      maxima_[block] = reduce_max(best);
+      if (maxima_[block] > maxima_[top_block_]) top_block_ = block;
+    }
+  }
+
+  int64_t blocks() const { return blocks_; }
+  int64_t block_end(int64_t block) const { return std::min(width_, (block + 1) * kBlock); }
+  float top() const { return maxima_[top_block_]; }
+
+  float operator[](int64_t token) const {
+    return std::min(std::max(-kInfinity, values_[token]), FLT_MAX);
+  }
+
+  int64_t top_token() const {
+    int64_t token = top_block_ * kBlock;
+    while ((*this)[token] != top()) ++token;
+    return token;
+  }
+
+  // The sum of exp((logit - top) * scale) over a block. The top must be finite.
+  float block_weight(int64_t block, float scale) const {
+    const float highest = top();
+    F total = {};
+    for_each_vector(block, [&](F x) { total += exp_bounded((x - highest) * scale); });
+    return reduce_sum(total);
+  }
+
+  double weight(float scale) const {
+    double total = 0;
+    for (int64_t block = 0; block < blocks_; ++block) total += block_weight(block, scale);
+    return total;
+  }
+
+  int64_t count_at_least(float floor) const {
+    if (floor == -kInfinity) return width_;
+    I counts = {};
+    for (int64_t block = 0; block < blocks_; ++block)
+      if (maxima_[block] >= floor) for_each_vector(block, [&](F x) { counts -= x >= floor; });
+    return reduce(counts, [](I a, I b) { return a + b; });
+  }
+
+  // Filled by the two `gather` functions, which return how many they found.
+  Candidate* candidates() const { return candidates_; }
+
+  int64_t gather_at_least(float floor) {
+    int64_t count = 0;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      if (maxima_[block] < floor) continue;
+      for (int64_t token = block * kBlock, end = block_end(block); token < end; ++token) {
+        const float logit = (*this)[token];
+        candidates_[count] = {logit, int32_t(token), 0};
+        count += logit >= floor;
+      }
+    }
+    return count;
+  }
+
+  // The first `most` in rank of those that reach `floor`, in no particular order.
+  int64_t gather_best(int64_t most, float floor) {
+    if (most <= blocks_) {
+      // At least `most` tokens reach the block maximum of that rank.
+      for (int64_t block = 0; block < blocks_; ++block) candidates_[block] = {maxima_[block], 0, 0};
+      std::nth_element(candidates_, candidates_ + most - 1, candidates_ + blocks_);
+      floor = std::max(floor, candidates_[most - 1].logit);
+    }
+    const int64_t count = gather_at_least(floor);
+    if (count <= most) return count;
+    std::nth_element(candidates_, candidates_ + most, candidates_ + count);
+    return most;
+  }
+
+ private:
+  template <class Body>
+  CB_INLINE void for_each_vector(int64_t block, Body&& body) const {
+    const float* from = values_ + block * kBlock;
+    const int64_t count = width_ - block * kBlock;
+    const auto visit = [&](F x) { body(min(max(x, splat(-kInfinity)), splat(FLT_MAX))); };
+    if (count >= kBlock) {
+      CB_UNROLL
+      for (int64_t i = 0; i < kBlock; i += kLanes) visit(load(from + i));
+    } else {
+      for (int64_t i = 0; i < count; i += kLanes) visit(load_some(from + i, count - i, -kInfinity));
+    }
+  }
+
+  const float* values_;
+  int64_t width_, blocks_;
+  float* maxima_;
+  Candidate* candidates_;
+  int64_t top_block_ = 0;
+};
+
+}  // namespace cb
