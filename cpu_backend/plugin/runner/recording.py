@@ -1,5 +1,7 @@
 """The model's steps, recorded once over the runner's static buffers."""
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass
 
