@@ -1,0 +1,1 @@
+"""The native kernels as typed PyTorch ops, and the weight formats that they read."""

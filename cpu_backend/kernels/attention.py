@@ -1,0 +1,46 @@
+"""Causal attention over a paged KV cache.
+
+The cache is [blocks, KV heads, block size, 2 * head size]. What lies inside the page of one block
+and head is private to the kernels (csrc/kernels/kv_cache.h).
+"""
+
+import torch
+
+from cpu_backend.kernels import native
+from cpu_backend.kernels.native import Op
+from cpu_backend.kernels.registration import torch_op, with_unit_stride
+
+BLOCK_MULTIPLE = 32
+MAX_HEAD_SIZE = 512
+
+
+@torch_op("write_kv", mutates=("cache",))
+def write_kv(
+    key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
+) -> None:
+    """Stores key and value [tokens, KV heads, head size]. A negative slot skips its token."""
+    native.launch(Op("write_kv", (with_unit_stride(key), with_unit_stride(value), slots, cache)))
+
+
+@torch_op("paged_attention", mutates=("out",))
+def paged_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    query_starts: torch.Tensor,
+    seq_lens: torch.Tensor,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    alibi: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+) -> None:
+    """Attends from query [tokens, heads, head size], whose own keys are already in the cache.
+
+    Requests are read until `query_starts` reaches the token count, so the batch's tensors may be
+    longer than the batch. A token sees `window` keys, its own included, or all if that is 0.
+    `alibi` and `sinks` are float32, one for each head.
+    """
+    tensors = (out, with_unit_stride(query), cache, block_table, query_starts, seq_lens)
+    native.launch(Op("attention", (*tensors, alibi, sinks), (window,), (scale, soft_cap)))

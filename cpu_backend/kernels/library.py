@@ -1,0 +1,91 @@
+"""Loads the native runtime and chooses the kernel variant."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch  # noqa: F401  # First, so that the runtime binds to the OpenMP library of torch.
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings
+
+PATH = Path(__file__).with_name("libcpu_backend.so")
+_REINSTALL = "Reinstall cpu-backend on this machine: pip install --force-reinstall --no-deps ."
+
+_TEXT, _POINTER, _INT, _INT64 = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "cb_variants": (_TEXT, []),
+    "cb_kernel": (_TEXT, [_TEXT, _TEXT, _POINTER]),
+    "cb_launch": (_TEXT, [_POINTER, _INT64]),
+    "cb_program_new": (_POINTER, [_POINTER, _POINTER, _INT64]),
+    "cb_program_run": (_TEXT, [_POINTER, _INT64, _POINTER]),
+    "cb_program_free": (None, [_POINTER]),
+    "cb_team_configure": (None, [_POINTER, _INT]),
+    "cb_team_thread_ids": (_INT, [_POINTER, _INT]),
+    "cb_team_release": (None, []),
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What csrc/runtime/op.h says of a kernel."""
+
+    word: int
+    writes: int
+    row_tensors: int
+
+
+@cache
+def runtime() -> ctypes.CDLL:
+    if not PATH.exists():
+        raise Refusal(f"The native library {PATH} is missing, so no kernel can run. {_REINSTALL}")
+    try:
+        library = ctypes.CDLL(str(PATH))
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise Refusal(f"The native library cannot be loaded: {error}. {_REINSTALL}") from None
+    return library
+
+
+def usable_variants() -> list[str]:
+    """Those that were built and that this CPU can run, best first."""
+    return list(runtime().cb_variants().decode().split())
+
+
+@cache
+def variant() -> str:
+    """The variant in use: the best one, unless CPU_BACKEND_ISA names another."""
+    usable = usable_variants()
+    if not usable:
+        raise Refusal(f"The kernel libraries are missing from {PATH.parent}. {_REINSTALL}")
+    chosen = settings.requested_isa() or usable[0]
+    if chosen not in usable:
+        raise Refusal(
+            f"{settings.ISA}={chosen} names no kernel variant that can run on this CPU. "
+            f"Choose among {', '.join(usable)}, or unset it."
+        )
+    try:
+        _find(chosen, "matmul")
+    except ValueError as error:
+        raise Refusal(f"The {chosen} kernels cannot be loaded: {error}. {_REINSTALL}") from None
+    return chosen
+
+
+def kernel(name: str) -> Kernel:
+    return _find(variant(), name)
+
+
+def check(failure: bytes | None) -> None:
+    """Raises what a native call returned, if anything."""
+    if failure is not None:
+        raise ValueError(failure.decode())
+
+
+@cache
+def _find(variant_name: str, name: str) -> Kernel:
+    info = (ctypes.c_int64 * 3)()
+    check(runtime().cb_kernel(variant_name.encode(), name.encode(), info))
+    return Kernel(*info)

@@ -1,0 +1,202 @@
+// Causal attention over the paged cache, for any mix of prefill and decode.
+#include <vector>
+
+#include "kernels/attention_tile.h"
+
+namespace cb {
+namespace {
+
+enum { kOut, kQuery, kCache, kBlockTable, kQueryStarts, kSeqLens, kSlopes, kSinks };
+
+// A decoding request's keys are cut into parts, so that few requests still fill many threads. The
+// cuts depend on its length alone.
+constexpr int64_t kLeastPart = 512, kMostParts = 32;
+
+struct Request {
+  const int32_t* blocks;
+  int64_t first_token, tokens, length;
+  int64_t first_key;         // The first that any of its tokens sees.
+  int64_t parts, part_keys;  // Parts start at multiples of part_keys.
+  int64_t tiles;             // For each KV head.
+  int64_t first_item, first_partial;
+};
+
+class Attention {
+ public:
+  Attention(const Op& op, Team& team)
+      : op_(op),
+        team_(team),
+        heads_(op.tensors[kQuery].shape[1]),
+        kv_heads_(op.tensors[kCache].shape[1]),
+        group_(heads_ / kv_heads_),
+        head_size_(op.tensors[kQuery].width()),
+        window_(op.ints[0] ? op.ints[0] : INT32_MAX) {}
+
+  void run() {
+    // Every thread reads the batch for itself, which is cheaper than a barrier.
+    static thread_local std::vector<Request> requests;
+    if (const char* fault = read_batch(requests)) return team_.fail(fault);
+    with_float_type(op_.tensors[kCache].dtype, [&](auto type) {
+      const KvCache<decltype(type)> cache(op_.tensors[kCache]);
+      // Items differ in size, so they are dealt round the threads and not in ranges.
+      const int64_t threads = team_.size();
+      team_.for_each(threads, ceil_div(items_, threads), [&](int64_t unit, int64_t pass) {
+        const int64_t item = pass * threads + unit;
+        if (item >= items_) return;
+        const auto after =
+            std::partition_point(requests.begin(), requests.end(),
+                                 [&](const Request& r) { return r.first_item <= item; });
+        compute(cache, after[-1], item - after[-1].first_item);
+      });
+    });
+    if (partials_ == 0) return;
+    team_.barrier();
+    team_.for_each(requests.size() * kv_heads_, [&](int64_t unit) {
+      const Request& request = requests[unit / kv_heads_];
+      for (int64_t h = 0; request.parts > 1 && h < group_; ++h)
+        merge(request, unit % kv_heads_ * group_ + h);
+    });
+  }
+
+ private:
+  const char* read_batch(std::vector<Request>& requests) {
+    const Tensor &table = op_.tensors[kBlockTable], &cache = op_.tensors[kCache];
+    const int32_t* starts = op_.tensors[kQueryStarts].as<int32_t>();
+    const int64_t tokens = op_.tensors[kQuery].shape[0], block_size = cache.shape[2];
+    const int64_t most = std::min(
+        {table.shape[0], op_.tensors[kSeqLens].width(), op_.tensors[kQueryStarts].width() - 1});
+    requests.clear();
+    for (int64_t i = 0, done = 0; done < tokens; done = starts[++i]) {
+      if (i >= most || starts[i] != done || starts[i + 1] < done || starts[i + 1] > tokens)
+        return "attention: query_starts must rise from 0 to the number of tokens";
+      Request r;
+      r.blocks = reinterpret_cast<const int32_t*>(table.row(i));
+      r.first_token = done;
+      r.tokens = starts[i + 1] - done;
+      r.length = op_.tensors[kSeqLens].as<int32_t>()[i];
+      if (r.tokens == 0) continue;
+      if (r.length < r.tokens || r.length > table.width() * block_size)
+        return "attention: a sequence is shorter than its query or longer than its block table";
+      r.first_key = first_key(r.length - r.tokens);
+      for (int64_t b = r.first_key / block_size, end = ceil_div(r.length, block_size); b < end; ++b)
+        if (r.blocks[b] < 0 || r.blocks[b] >= cache.shape[0])
+          return "attention: a block index lies outside the cache";
+      r.part_keys = round_up(ceil_div(r.length - r.first_key, kMostParts - 1), kLeastPart);
+      r.parts = r.tokens > 1 ? 1 : ceil_div(r.length, r.part_keys) - r.first_key / r.part_keys;
+      r.tiles = ceil_div(r.tokens * group_, kTileQueries);
+      r.first_item = items_;
+      r.first_partial = partials_;
+      items_ += r.parts * r.tiles * kv_heads_;
+      if (r.parts > 1) partials_ += r.parts * heads_;
+      requests.push_back(r);
+    }
+    return nullptr;
+  }
+
+  int64_t first_key(int64_t position) const { return std::max<int64_t>(0, position - window_ + 1); }
+
+  // One part's result for one head: its Softmax and then its sum.
+  float* partial(const Request& request, int64_t head, int64_t part) const {
+    const int64_t index = request.first_partial + head * request.parts + part;
+    return team_.shared<float>() + index * (2 + head_size_);
+  }
+
+  template <class T>
+  void compute(const KvCache<T>& cache, const Request& request, int64_t item) const {
+    const Tensor &query = op_.tensors[kQuery], &slopes = op_.tensors[kSlopes];
+    // A head at a time, so that its keys stay in cache; late tiles see the most, and go first.
+    const int64_t part = item % request.parts, kv_head = item / request.parts / request.tiles;
+    const int64_t first = (request.tiles - 1 - item / request.parts % request.tiles) * kTileQueries;
+    const int64_t rows = std::min<int64_t>(kTileQueries, request.tokens * group_ - first);
+    const int64_t past = request.length - request.tokens;
+    AttentionTile<T> tile(cache, op_.floats[1],
+                          team_.scratch<float>(AttentionTile<T>::scratch_floats(head_size_)));
+    const float scale = op_.floats[0];
+    for (int64_t row = first; row < first + rows; ++row) {
+      const int64_t token = row / group_, head = kv_head * group_ + row % group_;
+      float* to = tile.add_row(
+          {first_key(past + token), past + token, slopes.present() ? slopes.as<float>()[head] : 0});
+      const char* line =
+          query.at((request.first_token + token) * query.stride[0] + head * query.stride[1]);
+      map(
+          head_size_, [&](F q) { return q * scale; }, to,
+          read_line(query.dtype, line, head_size_, to));
+    }
+    int64_t begin = first_key(past + first / group_), end = past + (first + rows - 1) / group_ + 1;
+    if (request.parts > 1) {
+      const int64_t cut = (begin / request.part_keys + part) * request.part_keys;
+      begin = std::max(begin, cut);
+      end = std::min(end, cut + request.part_keys);
+    }
+    tile.attend(request.blocks, kv_head, begin, end);
+    for (int64_t r = 0; r < rows; ++r) {
+      const int64_t head = kv_head * group_ + (first + r) % group_;
+      if (request.parts == 1) {
+        finish(request.first_token + (first + r) / group_, head, tile.softmax(r), tile.sum(r));
+      } else {
+        store_as(partial(request, head, part), tile.softmax(r));
+        map(head_size_, same, partial(request, head, part) + 2, tile.sum(r));
+      }
+    }
+  }
+
+  void merge(const Request& request, int64_t head) const {
+    Softmax whole{-kInfinity, 0};
+    for (int64_t part = 0; part < request.parts; ++part)
+      whole.peak = std::max(whole.peak, load_as<Softmax>(partial(request, head, part)).peak);
+    float sum[kMaxHeadSize];
+    std::fill_n(sum, head_size_, 0.f);
+    for (int64_t part = 0; part < request.parts; ++part) {
+      const float* result = partial(request, head, part);
+      const Softmax own = load_as<Softmax>(result);
+      const F share = exp_bounded(splat(own.peak - whole.peak));
+      whole.total += own.total * share[0];
+      map(
+          head_size_, [&](F so_far, F more) { return fma(more, share, so_far); }, sum, sum,
+          result + 2);
+    }
+    finish(request.first_token, head, whole, sum);
+  }
+
+  void finish(int64_t token, int64_t head, Softmax softmax, float* sum) const {
+    const Tensor &out = op_.tensors[kOut], &sinks = op_.tensors[kSinks];
+    if (sinks.present()) softmax.total += std::exp(sinks.as<float>()[head] - softmax.peak);
+    const float scale = 1 / softmax.total;
+    with_float_type(out.dtype, [&](auto type) {
+      map(
+          head_size_, [&](F x) { return x * scale; },
+          out.as<decltype(type)>() + token * out.stride[0] + head * out.stride[1], sum);
+    });
+  }
+
+  const Op& op_;
+  Team& team_;
+  const int64_t heads_, kv_heads_, group_, head_size_, window_;
+  int64_t items_ = 0, partials_ = 0;
+};
+
+void check(Op& op) {
+  const Tensor& query = op.need_lines(kQuery, "query", kFloats, 3);
+  op.require(op.need_lines(kOut, "out", kFloats, 3).same_shape(query),
+             "out must have the shape of query");
+  const Tensor& cache = need_cache(op, kCache, query.width());
+  const int64_t heads = query.shape[1];
+  op.require(heads > 0 && heads % cache.shape[1] == 0, "the KV heads must divide the query heads");
+  const Tensor& table = op.need_lines(kBlockTable, "block_table", only(Dtype::i32), 2);
+  op.need_lines(kQueryStarts, "query_starts", only(Dtype::i32), 1);
+  op.need_lines(kSeqLens, "seq_lens", only(Dtype::i32), 1);
+  op.allow_vector(kSlopes, "alibi", only(Dtype::f32), heads);
+  op.allow_vector(kSinks, "sinks", only(Dtype::f32), heads);
+  op.require(op.ints[0] >= 0 && op.floats[1] >= 0, "window and soft_cap must not be negative");
+  const int64_t parts = std::min(kMostParts, ceil_div(table.width() * cache.shape[2], kLeastPart));
+  op.shared_bytes = std::min(query.shape[0], table.shape[0]) * parts * heads * (2 + query.width()) *
+                    sizeof(float);
+}
+
+void run(const Op& op, Team& team) { Attention(op, team).run(); }
+
+// Ints: the window, or 0. Floats: the scale; the soft cap, or 0.
+const Register attention({"attention", 1 << kOut, 0, check, run, nullptr});
+
+}  // namespace
+}  // namespace cb

@@ -1,0 +1,30 @@
+// out[i] = table[ids[i]], for a table that is not packed.
+#include "kernels/lines.h"
+
+namespace cb {
+namespace {
+
+enum { kOut, kIds, kTable };
+
+void check(Op& op) {
+  const Tensor& out = op.need_lines(kOut, "out", kFloats, 2);
+  op.require(op.need(kIds, "ids", kIndices, 1).width() == out.shape[0], "each row needs one id");
+  op.require(op.need_lines(kTable, "table", kFloats, 2).width() == out.width(),
+             "out must be as wide as the table");
+}
+
+void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+  const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds], &table = op.tensors[kTable];
+  float* spare = team.scratch<float>(out.width());
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t id = ids.index(row * ids.step());
+    if (id < 0 || id >= table.shape[0]) return team.fail("gather: an id lies outside the table");
+    write_line(out.dtype, out.row(row), out.width(),
+               read_line(table.dtype, table.row(id), out.width(), spare));
+  }
+}
+
+const Register gather({"gather", 1 << kOut, 2, check, nullptr, run});
+
+}  // namespace
+}  // namespace cb

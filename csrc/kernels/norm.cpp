@@ -1,0 +1,65 @@
+// RMSNorm and LayerNorm, and the mean that hand-written norms are made of.
+#include <cmath>
+
+#include "kernels/lines.h"
+
+namespace cb {
+namespace {
+
+enum { kOut, kX, kWeight, kBias };
+
+void check_norm(Op& op) {
+  const Tensor& out = op.need_lines(kOut, "out", kFloats, kAnyDims);
+  const Tensor& x = op.need_lines(kX, "x", kFloats, kAnyDims);
+  op.require(x.ndim >= 2 && out.same_shape(x), "out and x must have the same rows and width");
+  op.allow_vector(kWeight, "weight", kFloats, x.width());
+  op.allow_vector(kBias, "bias", kFloats, x.width());
+}
+
+template <bool Centred>
+void run_norm(const Op& op, Team& team, int64_t begin, int64_t end) {
+  const Tensor &out = op.tensors[kOut], &x = op.tensors[kX];
+  const int64_t width = x.width();
+  float* spare = team.scratch<float>(width);
+  for_each_line<2>(op, begin, end, [&](char* const* lines) {
+    const float* in = read_line(x.dtype, lines[kX], width, spare);
+    const float mean = Centred ? sum(width, same, in) / width : 0;
+    const float variance = sum(width, [&](F v) { return (v - mean) * (v - mean); }, in) / width;
+    const float scale = 1 / std::sqrt(variance + float(op.floats[0]));
+    float* to = line_target(out.dtype, lines[kOut], spare);
+    map(width, [&](F v) { return (v - mean) * scale; }, to, in);
+    const auto apply = [&](const Tensor& vector, auto function) {
+      if (!vector.present()) return;
+      with_float_type(vector.dtype, [&](auto type) {
+        map(width, function, to, to, vector.as<decltype(type)>());
+      });
+    };
+    apply(op.tensors[kWeight], [](F v, F weight) { return v * weight; });
+    apply(op.tensors[kBias], [](F v, F bias) { return v + bias; });
+    write_line(out.dtype, lines[kOut], width, to);
+  });
+}
+
+void check_mean(Op& op) {
+  const Tensor& out = op.need(kOut, "out", kFloats, kAnyDims);
+  const Tensor& x = op.need_lines(kX, "x", kFloats, kAnyDims);
+  op.require(same_lines(out, x) && out.width() == 1, "out must have one value per line of x");
+}
+
+void run_mean(const Op& op, Team& team, int64_t begin, int64_t end) {
+  const Tensor& x = op.tensors[kX];
+  float* spare = team.scratch<float>(x.width());
+  for_each_line<2>(op, begin, end, [&](char* const* lines) {
+    const float* in = read_line(x.dtype, lines[kX], x.width(), spare);
+    const float mean = sum(x.width(), same, in) / x.width();
+    write_line(op.tensors[kOut].dtype, lines[kOut], 1, &mean);
+  });
+}
+
+// Floats: epsilon.
+const Register rms_norm({"rms_norm", 1 << kOut, 2, check_norm, nullptr, run_norm<false>});
+const Register layer_norm({"layer_norm", 1 << kOut, 2, check_norm, nullptr, run_norm<true>});
+const Register mean({"mean", 1 << kOut, 2, check_mean, nullptr, run_mean});
+
+}  // namespace
+}  // namespace cb

@@ -1,0 +1,152 @@
+// Packs a weight matrix into panels, and reads rows of it back for a tied embedding.
+#include "kernels/quantize.h"
+
+namespace cb {
+namespace {
+
+// Sizes: int64[2], which receives the bytes of the packed weight and of a prepared row.
+void check_sizes(Op& op) {
+  Matrix(op).check(op);
+  op.require(op.need_lines(0, "sizes", only(Dtype::i64), 2).width() == 2, "there are two sizes");
+}
+
+void run_sizes(const Op& op, Team&, int64_t begin, int64_t end) {
+  const Matrix matrix(op);
+  for (int64_t row = begin; row < end; ++row)
+    store_as(op.tensors[0].row(row),
+             std::array<int64_t, 2>{matrix.panels() * matrix.panel_bytes(), matrix.row_bytes()});
+}
+
+enum { kPacked, kWeight };
+
+template <class T>
+void pack_floats(const Tensor& weight, int64_t first, int outputs, T* panel) {
+  // In stretches, so that the lines being filled stay in L1.
+  constexpr int64_t kStretch = 256;
+  for (int64_t start = 0; start < weight.width(); start += kStretch)
+    for (int output = 0; output < outputs; ++output) {
+      const T* row = reinterpret_cast<const T*>(weight.row(first + output));
+      T* to = panel + panel_slot<T>(output);
+      for (int64_t k = start; k < std::min(start + kStretch, weight.width()); ++k)
+        to[k * kPanel] = row[k];
+    }
+}
+
+// Fills one half of a panel. Returns false if a weight is not finite.
+template <class Form>
+bool pack_integers(const Tensor& weight, int64_t first, int half, char* panel, Team& team) {
+  const int64_t inputs = weight.width(), padded = round_up(inputs, Form::kGroup);
+  float* across = team.scratch<float>(padded * kLanes + inputs);
+  std::fill_n(across, padded * kLanes, 0.f);
+  for (int lane = 0; lane < std::min<int64_t>(kLanes, weight.shape[0] - first); ++lane) {
+    const float* row =
+        read_line(weight.dtype, weight.row(first + lane), inputs, across + padded * kLanes);
+    for (int64_t k = 0; k < inputs; ++k) across[k * kLanes + lane] = row[k];
+  }
+  F peak = {};
+  I not_finite = {};
+  for (int64_t k = 0; k < inputs; ++k) {
+    const F size = abs(load(across + k * kLanes));
+    peak = max(peak, size);
+    not_finite |= ~(size < kInfinity);
+  }
+  if (any(not_finite)) return false;
+  const F scale = peak / kLargestWeight<Form>, inverse = scale > 0x1p-126f ? 1.f / scale : F{};
+  store_as(panel + half * sizeof(F), scale);
+  auto* group = const_cast<typename Form::Group*>(Form::groups(panel));
+  for (int64_t start = 0; start < padded; start += Form::kGroup, ++group) {
+    F weights[Form::kGroup];
+    for (int k = 0; k < Form::kGroup; ++k)
+      weights[k] = load(across + (start + k) * kLanes) * inverse;
+    const GroupQuantizer<Form> quantizer(weights);
+    store_as(group->tags, load_as<U>(group->tags) | (quantizer.tag() << (16 * half)));
+    quantizer.write_codes(*group, half);
+  }
+  return true;
+}
+
+void check_pack(Op& op) {
+  const Matrix matrix(op);
+  matrix.check_packed(op, kPacked);
+  const unsigned dtypes = matrix.format >= Format::int8 ? kFloats : only(Dtype(matrix.format));
+  const Tensor& weight = op.need_lines(kWeight, "the weight", dtypes, 2);
+  op.require(weight.shape[0] == matrix.outputs && weight.width() == matrix.inputs,
+             "the weight must be [outputs, inputs]");
+}
+
+// Panels are shared out as in the product, so each is first touched on the node that will read it.
+void run_pack(const Op& op, Team& team) {
+  const Matrix matrix(op);
+  const Tensor& weight = op.tensors[kWeight];
+  matrix.visit([&](auto form) {
+    using Form = decltype(form);
+    team.for_each(matrix.panels(), [&](int64_t p) {
+      char* panel = op.tensors[kPacked].data + p * matrix.panel_bytes();
+      std::memset(panel, 0, matrix.panel_bytes());
+      if constexpr (Form::kQuantized) {
+        for (int half = 0; half < 2; ++half)
+          if (!pack_integers<Form>(weight, p * kPanel + half * kLanes, half, panel, team))
+            team.fail("a weight that holds NaN or infinity cannot be quantized");
+      } else {
+        pack_floats(weight, p * kPanel, std::min<int64_t>(kPanel, matrix.outputs - p * kPanel),
+                    reinterpret_cast<typename Form::Element*>(panel));
+      }
+    });
+  });
+}
+
+enum { kOut, kIds, kTable };
+
+template <class Form>
+void unpack_row(const char* panel, int output, int64_t inputs, float* to) {
+  const int half = output / kLanes, lane = output % kLanes;
+  if constexpr (Form::kQuantized) {
+    const auto* group = Form::groups(panel);
+    for (int64_t start = 0; start < inputs; start += Form::kGroup, ++group) {
+      const U tags = tags_of(group->tags, half);
+      const float scale = load_as<float>(panel + output * sizeof(float)) * tag_scale(tags)[lane];
+      const float zero = tag_zero_steps(tags)[lane] * kZeroStep;
+      for (int k = 0; k < std::min<int64_t>(Form::kGroup, inputs - start); ++k) {
+        const uint32_t bits =
+            group->codes[k / Form::kPerWord][half][lane] >> Form::Dot::shift(k % Form::kPerWord);
+        to[start + k] = scale * (Form::kZeroPoints ? (bits & 15) - zero : int8_t(bits));
+      }
+    }
+  } else {
+    for (int64_t k = 0; k < inputs; ++k) {
+      F halves[2];
+      load_panel(reinterpret_cast<const typename Form::Element*>(panel) + k * kPanel, halves);
+      to[k] = halves[half][lane];
+    }
+  }
+}
+
+void check_embedding(Op& op) {
+  const Matrix matrix(op);
+  matrix.check_packed(op, kTable);
+  const Tensor& out = op.need_lines(kOut, "out", kFloats, 2);
+  op.require(out.width() == matrix.inputs, "out must be as wide as the table");
+  op.require(op.need(kIds, "ids", kIndices, 1).width() == out.shape[0], "each row needs one id");
+}
+
+void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
+  const Matrix matrix(op);
+  const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds];
+  float* spare = team.scratch<float>(matrix.inputs);
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t id = ids.index(row * ids.step());
+    if (id < 0 || id >= matrix.outputs) return team.fail("embedding: an id lies outside the table");
+    const char* panel = op.tensors[kTable].data + id / kPanel * matrix.panel_bytes();
+    float* to = line_target(out.dtype, out.row(row), spare);
+    matrix.visit(
+        [&](auto form) { unpack_row<decltype(form)>(panel, id % kPanel, matrix.inputs, to); });
+    write_line(out.dtype, out.row(row), matrix.inputs, to);
+  }
+}
+
+const Register sizes({"packed_sizes", 1, 1, check_sizes, nullptr, run_sizes});
+const Register pack({"pack", 1 << kPacked, 0, check_pack, run_pack, nullptr});
+const Register embedding({"embedding", 1 << kOut, 2, check_embedding, nullptr, run_embedding});
+
+}  // namespace
+}  // namespace cb

@@ -1,0 +1,116 @@
+// A panel is kPanel outputs, interleaved so that each lane of a vector is one output and no sum
+// ever runs across lanes. Weights, cached keys and cached values are all stored in panels.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/lines.h"
+
+namespace cb {
+
+constexpr int kPanel = 2 * kLanes;
+
+// Reads the kPanel values for one input.
+template <class T>
+CB_INLINE void load_panel(const T* from, F* halves) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    // A word holds outputs i and i + kLanes, so widening is one shift or one mask.
+    const U words = load_as<U>(from);
+    halves[0] = F(words << 16);
+    halves[1] = F(words & 0xffff0000);
+  } else {
+    halves[0] = load(from);
+    halves[1] = load(from + kLanes);
+  }
+}
+
+// Where load_panel expects an output's value.
+template <class T>
+constexpr int panel_slot(int output) {
+  constexpr int kSwapped = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__;
+  return std::is_same_v<T, BF16> ? output % kLanes * 2 + ((output / kLanes) ^ kSwapped) : output;
+}
+
+// Memory to fetch while a tile computes: `step` more bytes for each input.
+struct Prefetch {
+  const char* next;
+  int64_t step;
+};
+
+// c[Rows][Panels * kPanel] (+)= a[Rows][depth] x panels. Every output is one chain of FMAs in the
+// order of the inputs, so its value does not depend on the tile that it fell into.
+template <int Rows, int Panels, class T>
+void multiply_tile(const float* a, int64_t a_stride, const T* w, int64_t panel_stride,
+                   int64_t depth, float* c, int64_t c_stride, bool add, Prefetch ahead) {
+  F sums[Rows][2 * Panels];
+  CB_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    CB_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v)
+      sums[r][v] = add ? load(c + r * c_stride + v * kLanes) : F{};
+  }
+  const auto one_input = [&](int k) __attribute__((always_inline)) {
+    CB_UNROLL
+    for (int p = 0; p < Panels; ++p) {
+      F weights[2];
+      load_panel(w + p * panel_stride + k * kPanel, weights);
+      CB_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const F x = splat(a[r * a_stride + k]);
+        sums[r][2 * p] = fma(x, weights[0], sums[r][2 * p]);
+        sums[r][2 * p + 1] = fma(x, weights[1], sums[r][2 * p + 1]);
+      }
+    }
+  };
+  constexpr int kInputsPerLine = std::max<int>(1, 64 / (kPanel * sizeof(T)));
+  const T* const whole_lines = w + depth / kInputsPerLine * kInputsPerLine * kPanel;
+  for (; w != whole_lines; w += kInputsPerLine * kPanel, a += kInputsPerLine) {
+    CB_UNROLL
+    for (int p = 0; p < Panels; ++p) __builtin_prefetch(ahead.next + p * panel_stride * sizeof(T));
+    ahead.next += kInputsPerLine * ahead.step;
+    CB_UNROLL
+    for (int k = 0; k < kInputsPerLine; ++k) one_input(k);
+  }
+  for (int64_t k = 0; k < depth % kInputsPerLine; ++k, w += kPanel, ++a) one_input(0);
+  CB_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    CB_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) store(c + r * c_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Calls body(n) with `count`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+CB_INLINE void with_constant(int64_t count, Body&& body) {
+  if (count == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+}
+
+// Few rows are too few chains to hide the latency of an FMA, so such tiles span two panels.
+constexpr int tile_panels(int64_t rows) { return 2 * rows <= kFloatTileRows ? 2 : 1; }
+
+// The same product for any number of rows and panels. Meanwhile it fetches as many bytes as it
+// reads of `w`, from `next` on and laid out alike, spread evenly over the time that it takes.
+template <class T>
+CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, int64_t a_stride,
+                               const T* w, int64_t panel_stride, int64_t depth, float* c,
+                               int64_t c_stride, bool add, const void* next) {
+  const int tiles = ceil_div(rows, kFloatTileRows);
+  const int step = (int(kPanel * sizeof(T)) + tiles - 1) / tiles;
+  for (int64_t p = 0; p < panels;) {
+    const bool two = p + 1 < panels && tile_panels(rows) == 2;
+    Prefetch ahead{static_cast<const char*>(next) + p * panel_stride * sizeof(T), step};
+    for (int row = 0, left = tiles; left; --left, ahead.next += step * depth) {
+      const int height = int(rows - row) / left;
+      with_constant<kFloatTileRows>(height, [&](auto n) __attribute__((always_inline)) {
+        const auto tile = two ? multiply_tile<n, tile_panels(n), T> : multiply_tile<n, 1, T>;
+        tile(a + row * a_stride, a_stride, w + p * panel_stride, panel_stride, depth,
+             c + row * c_stride + p * kPanel, c_stride, add, ahead);
+      });
+      row += height;
+    }
+    p += two ? 2 : 1;
+  }
+}
+
+}  // namespace cb

@@ -1,0 +1,78 @@
+// The C interface that kernels/library.py loads. A function that can fail returns its error
+// message, valid until the thread's next call, or null.
+#include <omp.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <exception>
+
+#include "runtime/program.h"
+#include "runtime/team.h"
+#include "runtime/variants.h"
+
+namespace {
+
+thread_local std::string text;
+
+template <class Body>
+const char* guarded(Body&& body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (text = error.what()).c_str();
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+CB_EXPORT const char* cb_variants() {
+  text.clear();
+  for (const std::string& name : cb::usable_variants()) text += name + " ";
+  return text.c_str();
+}
+
+// Fills in the kernel's word for programs, its `writes` and its `row_tensors`.
+CB_EXPORT const char* cb_kernel(const char* variant, const char* name, int64_t* info) {
+  return guarded([&] {
+    const cb::Kernel& kernel = cb::find_kernel(variant, name);
+    info[0] = reinterpret_cast<int64_t>(&kernel);
+    info[1] = kernel.writes;
+    info[2] = kernel.row_tensors;
+  });
+}
+
+CB_EXPORT const char* cb_launch(const int64_t* words, int64_t count) {
+  return guarded([&] { cb::Program(words, nullptr, count).run(0); });
+}
+
+CB_EXPORT cb::Program* cb_program_new(const int64_t* base, const int64_t* slope, int64_t count) {
+  return new cb::Program(base, slope, count);
+}
+
+CB_EXPORT const char* cb_program_run(cb::Program* program, int64_t tokens, double* seconds) {
+  return guarded([&] { program->run(tokens, seconds); });
+}
+
+CB_EXPORT void cb_program_free(cb::Program* program) { delete program; }
+
+CB_EXPORT void cb_team_configure(const int* nodes, int threads) {
+  cb::Team::configure({nodes, nodes + threads});
+}
+
+// Writes up to `room` thread ids and returns the team's size.
+CB_EXPORT int cb_team_thread_ids(int* ids, int room) {
+  int size = 0;
+  cb::Team::open(false, 0, [&](cb::Team& team) {
+    if (team.thread() == 0) size = team.size();
+    if (team.thread() < room) ids[team.thread()] = syscall(SYS_gettid);
+  });
+  return size;
+}
+
+// libgomp ends its threads on either kind of pause. Intel's runtime survives a fork by itself, and
+// a soft pause leaves it usable.
+CB_EXPORT void cb_team_release() { omp_pause_resource_all(omp_pause_soft); }
+}

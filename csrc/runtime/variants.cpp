@@ -1,0 +1,74 @@
+#include "runtime/variants.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace cb {
+namespace {
+
+using Kernels = std::map<std::string, Kernel>;
+
+Kernels* loading = nullptr;
+
+std::vector<std::string> supported_by_cpu() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  // The builtin also asks XGETBV whether the system saves the wide registers.
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c)
+    names.push_back("avx2");
+#endif
+  names.push_back("generic");
+  return names;
+}
+
+std::string library_of(const std::string& variant) {
+  Dl_info self;
+  dladdr(&loading, &self);
+  const std::string path = self.dli_fname;
+  return path.substr(0, path.rfind('/') + 1) + "libcpu_backend_" + variant + ".so";
+}
+
+Kernels load(const std::string& variant) {
+  const auto usable = usable_variants();
+  if (std::find(usable.begin(), usable.end(), variant) == usable.end())
+    throw std::invalid_argument("the kernel variant " + variant + " is not usable here");
+  Kernels kernels;
+  loading = &kernels;
+  if (!dlopen(library_of(variant).c_str(), RTLD_NOW | RTLD_LOCAL))
+    throw std::invalid_argument(dlerror());
+  return kernels;
+}
+
+}  // namespace
+
+Register::Register(const Kernel& kernel) { loading->emplace(kernel.name, kernel); }
+
+std::vector<std::string> usable_variants() {
+  std::vector<std::string> names;
+  for (const std::string& name : supported_by_cpu())
+    if (access(library_of(name).c_str(), F_OK) == 0) names.push_back(name);
+  return names;
+}
+
+const Kernel& find_kernel(const std::string& variant, const std::string& name) {
+  static std::mutex mutex;
+  static std::map<std::string, Kernels> loaded;
+  std::lock_guard lock(mutex);
+  if (!loaded.count(variant)) loaded.emplace(variant, load(variant));
+  const auto found = loaded[variant].find(name);
+  if (found == loaded[variant].end()) throw std::invalid_argument("no kernel is named " + name);
+  return found->second;
+}
+
+}  // namespace cb

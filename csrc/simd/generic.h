@@ -1,0 +1,81 @@
+// Any CPU, of either byte order. The compiler maps 4 lanes to the baseline's vectors, or to
+// scalars. This header is also the list of what an instruction set must provide.
+#pragma once
+
+namespace cb {
+constexpr int kLanes = 4;
+}
+
+#include "simd/types.h"
+
+namespace cb {
+
+// Rows of a float tile. Without FMA, x86's 16 registers must also hold the products.
+constexpr int kFloatTileRows = 4;
+
+CB_INLINE F fma(F a, F b, F c) { return a * b + c; }
+// Both give `b` if either is NaN.
+CB_INLINE F max(F a, F b) { return a > b ? a : b; }
+CB_INLINE F min(F a, F b) { return a < b ? a : b; }
+CB_INLINE bool any(I mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+CB_INLINE U load_u16(const void* from) {
+  using Narrow = uint16_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(load_as<Narrow>(from), U);
+}
+
+// The values must fit.
+CB_INLINE void store_ints(float* to, I x) { store_as(to, to_float(x)); }
+CB_INLINE void store_ints(int16_t* to, I x) {
+  using Narrow = int16_t __attribute__((vector_size(kLanes * 2)));
+  store_as(to, __builtin_convertvector(x, Narrow));
+}
+
+CB_INLINE F load(const F16* from) {
+  const U half = load_u16(from), magnitude = half & 0x7fff;
+  const U normal = (magnitude << 13) + (112u << 23), not_finite = (magnitude << 13) | 0x7f800000;
+  const U subnormal = U(to_float(I(magnitude)) * 0x1p-24f);
+  const U bits = I(magnitude) < 0x400 ? subnormal : I(magnitude) < 0x7c00 ? normal : not_finite;
+  return F(bits | ((half & 0x8000) << 16));
+}
+
+CB_INLINE void store(F16* to, F x) {
+  const U magnitude = U(x) & 0x7fffffff;
+  const U normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  // The last place of 0.5 is that of a subnormal half, so the sum rounds as needed.
+  const U subnormal = U(F(magnitude) + 0.5f) - 0x3f000000;
+  const U not_finite = I(magnitude) > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
+  const U bits = I(magnitude) < (113 << 23)   ? subnormal
+                 : I(magnitude) < (143 << 23) ? normal
+                                              : not_finite;
+  store_ints(reinterpret_cast<int16_t*>(to), I((bits << 16) | (U(x) & 0x80000000)) >> 16);
+}
+
+// An integer product. Each lane is one output, and each 32-bit word of weights holds that output's
+// codes for consecutive inputs. Here the integers are held in floats, where they stay exact.
+template <int Bits>
+struct FloatDot {
+  using Vector = F;
+  using Activation = float;
+  static constexpr int kTileRows = 4;
+  static constexpr int kBlock = 32;      // Activations that share a scale.
+  static constexpr int kDepth = 1;       // Inputs that one `multiply` covers.
+  static constexpr int kLargest = 4095;  // Of a quantized activation: 32 * 127 * 4095 < 2^24.
+
+  // Where the code for the k-th input of a word lies.
+  static constexpr int shift(int k) { return k * Bits; }
+  // The codes for the part-th run of kDepth inputs: unsigned in 4 bits, signed in 8.
+  static CB_INLINE F unpack(U word, int part) {
+    if (Bits == 4) return to_float(I((word >> shift(part)) & 15));
+    return to_float(I(word << (24 - shift(part))) >> 24);
+  }
+  static CB_INLINE F broadcast(const Activation* from) { return splat(*from); }
+  static CB_INLINE F multiply(F w, F a) { return w * a; }
+  static CB_INLINE F accumulate(F sum, F w, F a) { return fma(w, a, sum); }
+  static CB_INLINE F finish(F sum) { return sum; }
+};
+
+using Dot4 = FloatDot<4>;
+using Dot8 = FloatDot<8>;
+
+}  // namespace cb

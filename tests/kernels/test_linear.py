@@ -1,0 +1,141 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cpu_backend.kernels import linear
+from tests.kernels.support import assert_rounded, dtypes, examples, padded, seeds, threads
+
+pytestmark = pytest.mark.usefixtures("variant")
+
+rows = st.integers(0, 14) | st.sampled_from([95, 96, 97, 200])
+outputs = st.integers(1, 70) | st.sampled_from([257, 1100])
+inputs = st.integers(1, 70) | st.sampled_from([255, 256, 257, 777])
+
+
+def unpacked(packed):
+    return linear.embedding(torch.arange(packed.outputs), packed, torch.float32).double()
+
+
+@examples(80)
+@given(rows, outputs, inputs, dtypes, dtypes, st.booleans(), seeds)
+def test_float_product(m, n, k, weight_dtype, dtype, biased, seed):
+    torch.manual_seed(seed)
+    x, weight = padded((m, k), dtype), padded((n, k), weight_dtype)
+    bias = torch.randn(n).to(dtype) if biased else None
+    packed = linear.pack(weight)
+    exact = x.double() @ weight.double().T + (bias.double() if biased else 0)
+    assert_rounded(linear.linear(x, packed, bias), exact, slack=4e-7 * k)
+    assert torch.equal(unpacked(packed), weight.double())
+    assert packed.data.nbytes == linear.packed_bytes(n, k, weight_dtype)
+
+
+@examples(80)
+@given(rows, outputs, inputs, dtypes, st.sampled_from([8, 4]), seeds)
+def test_integer_product(m, n, k, dtype, bits, seed):
+    torch.manual_seed(seed)
+    x, weight, bias = padded((m, k), dtype), padded((n, k), dtype), torch.randn(n)
+    packed = linear.pack(weight, bits)
+    held = unpacked(packed)
+    step = weight.double().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    assert ((held - weight.double()).abs() <= 1.6 * step).all()
+    # Each activation is off by at most half a step of 8 bits, and those errors are independent.
+    noise = x.double().abs().amax(1, keepdim=True) / 254 * held.norm(dim=1)
+    error = linear.linear(x, packed, bias, torch.float32) - (x.double() @ held.T + bias)
+    assert (error.abs() <= 3.5 * noise + 1e-5).all()
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0060), (4, 0.0770)])
+def test_quantization_error_on_normal_weights(bits, limit):
+    # Rounding to a symmetric grid by the group's largest value gives 0.0060 and 0.086.
+    weight = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
+    assert (unpacked(linear.pack(weight, bits)) - weight).std() < limit
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("m", [1, 9])
+@pytest.mark.parametrize(("w", "a"), [(1, 1), (1, -1), (-1, 1), (-1, -1)])
+def test_the_largest_integer_sums_do_not_overflow(bits, m, w, a):
+    k = 1 << 15
+    packed = linear.pack(torch.full((16, k), float(w)), bits)
+    out = linear.linear(torch.full((m, k), float(a)), packed)
+    torch.testing.assert_close(
+        out.double(), a * unpacked(packed).sum(1).expand(m, -1), rtol=1e-4, atol=0
+    )
+    torch.testing.assert_close(out, torch.full_like(out, w * a * k), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_zero_groups_and_rows_stay_zero(bits):
+    weight = torch.randn(20, 256)
+    weight[3], weight[:, 64:128] = 0, 0
+    packed = linear.pack(weight, bits)
+    assert not unpacked(packed)[weight == 0].any()
+    x = torch.zeros(2, 256)
+    x[1, 64:128] = 5
+    assert not linear.linear(x, packed).any()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("w", "a"), [(1e30, 1e-25), (1e-30, 1e25), (1.0, 1e30), (1e-12, 1e-12)])
+def test_extreme_magnitudes_keep_their_precision(bits, w, a):
+    torch.manual_seed(0)
+    weight, x = torch.randn(16, 128), torch.randn(5, 128)
+    usual = linear.linear(x, linear.pack(weight, bits))
+    extreme = linear.linear(x * a, linear.pack(weight * w, bits)).double() / (w * a)
+    torch.testing.assert_close(extreme.float(), usual, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_activation_that_is_not_finite_spoils_only_its_row(bits, bad):
+    x, packed = torch.randn(7, 100), linear.pack(torch.randn(20, 100), bits)
+    clean = linear.linear(x, packed)
+    x[2, 40] = bad
+    out = linear.linear(x, packed)
+    assert not out[2].isfinite().any()
+    assert torch.equal(out[3:], clean[3:])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_weight_that_is_not_finite_is_refused(bits, bad):
+    weight = torch.randn(40, 70)
+    weight[39, 69] = bad
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        linear.pack(weight, bits)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_results_depend_on_neither_threads_nor_batch(bits):
+    weight, x = torch.randn(1500, 300).bfloat16(), torch.randn(101, 300)
+    expected = linear.linear(x, linear.pack(weight, bits))
+    for nodes in ([0], [0] * 3, [0] * 20 + [1] * 13):
+        with threads(nodes):
+            packed = linear.pack(weight, bits)
+            for m in (1, 2, 5, 101):
+                assert torch.equal(linear.linear(x[:m], packed), expected[:m])
+
+
+def test_leading_dimensions_and_transposed_input():
+    weight, x = torch.randn(9, 12), torch.randn(12, 5, 2).permute(2, 1, 0)
+    torch.testing.assert_close(linear.linear(x, linear.pack(weight)), x @ weight.T)
+    torch.testing.assert_close(linear.linear(x[0, 0], linear.pack(weight)), x[0, 0] @ weight.T)
+
+
+def test_bad_arguments_raise():
+    packed = linear.pack(torch.randn(8, 16))
+    short = linear.PackedWeight(packed.data[:-64], packed.format, 8, 16)
+    for message, call in [
+        ("as wide as", lambda: linear.linear(torch.randn(2, 17), packed)),
+        ("x must be float32", lambda: linear.linear(torch.ones(2, 16).long(), packed)),
+        ("bias must have 8", lambda: linear.linear(torch.randn(2, 16), packed, torch.ones(7))),
+        ("another shape", lambda: linear.linear(torch.randn(2, 16), short)),
+        ("outside the table", lambda: linear.embedding(torch.tensor([8]), packed, torch.float32)),
+        ("outside the table", lambda: linear.embedding(torch.tensor([-1]), packed, torch.float32)),
+        ("not torch.float64", lambda: linear.pack(torch.randn(8, 16).double())),
+        ("8 or 4 bits", lambda: linear.pack(torch.randn(8, 16), 3)),
+        ("at least one input", lambda: linear.pack(torch.randn(8, 0))),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
