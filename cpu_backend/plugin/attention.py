@@ -18,7 +18,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import attention
 
-MAX_HEAD_SIZE = 512
+DEFAULT_BLOCK_SIZE = 64  # Longer runs of keys stream faster; shorter ones share prefixes sooner.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def require_supported(layer: AttentionSelectorConfig) -> None:
         "bidirectional attention": layer.use_non_causal or layer.use_mm_prefix,
         "multi-head latent attention (MLA)": layer.use_mla,
         "sparse attention": layer.use_sparse or layer.use_rswa,
-        f"heads of size {layer.head_size}": layer.head_size > MAX_HEAD_SIZE,
+        f"heads of size {layer.head_size}": layer.head_size > attention.MAX_HEAD_SIZE,
     }
     for kind, present in kinds.items():
         if present:
@@ -51,7 +51,7 @@ def require_supported(layer: AttentionSelectorConfig) -> None:
 def _refusal(kind: str) -> Refusal:
     return Refusal(
         f"This model uses {kind}, but cpu-backend has only causal attention with heads of up to "
-        f"{MAX_HEAD_SIZE} values. Choose another model."
+        f"{attention.MAX_HEAD_SIZE} values. Choose another model."
     )
 
 
@@ -160,6 +160,10 @@ class PagedBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(attention.BLOCK_MULTIPLE)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return DEFAULT_BLOCK_SIZE
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

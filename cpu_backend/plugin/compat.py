@@ -16,7 +16,7 @@ import torch
 
 from cpu_backend.errors import Refusal
 from cpu_backend.host import settings
-from cpu_backend.plugin.pages import untouched
+from cpu_backend.kernels import pages
 
 SUPPORTED_VLLM = ((0, 34), (0, 35))
 
@@ -118,7 +118,7 @@ def uncommitted_kv_cache() -> AbstractContextManager[None]:
     from vllm.v1.worker import utils
 
     def allocate(size: int, device: torch.device) -> torch.Tensor:
-        return untouched((size,), torch.int8)
+        return pages.fresh(size).view(torch.int8)
 
     return _replaced(utils, "_allocate_kv_cache_buffer", allocate)
 

@@ -2,8 +2,8 @@
 
 from vllm.config import CompilationMode, VllmConfig
 
-from cpu_backend.kernels import attention, native
-from cpu_backend.plugin import resources, unsupported
+from cpu_backend.kernels import native
+from cpu_backend.plugin import attention, resources, unsupported
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 
@@ -32,8 +32,6 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config is None:  # vLLM builds an empty configuration to read its defaults.
         return
     if not config.cache_config.user_specified_block_size:
-        config.cache_config.block_size = max(
-            config.cache_config.block_size, attention.BLOCK_MULTIPLE
-        )
+        config.cache_config.block_size = attention.DEFAULT_BLOCK_SIZE
     native.load()
     resources.check(config)

@@ -1,6 +1,6 @@
 """Plain and gated activations of vLLM, torch and Transformers on our kernels."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -46,9 +46,9 @@ def register() -> None:
 def bind(module: Any) -> None:
     """Move a module to our kernel, if it is an activation that we have."""
     if kind := _gated_kind(module):
-        replace_forward(module, partial(pointwise.gated_activation, kind=kind))
+        replace_forward(module, lambda x: pointwise.gated_activation(x, kind))
     elif kind := _plain_kind(module):
-        replace_forward(module, partial(pointwise.activation, kind=kind))
+        replace_forward(module, lambda x: pointwise.activation(x, kind))
 
 
 def _gated_kind(module: Any) -> str | None:

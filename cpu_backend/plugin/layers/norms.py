@@ -20,7 +20,7 @@ def bind(module: Any) -> None:
         replace_forward(module, partial(_rms_norm, weight, module.variance_epsilon))
     elif computes_like(module, LayerNorm, torch.nn.LayerNorm) and len(module.normalized_shape) == 1:
         weight, bias = (None if p is None else p.detach() for p in (module.weight, module.bias))
-        replace_forward(module, partial(norm.layer_norm, weight=weight, bias=bias, eps=module.eps))
+        replace_forward(module, lambda x: norm.layer_norm(x, weight, bias, module.eps))
 
 
 def _rms_norm(

@@ -17,9 +17,8 @@ from vllm.model_executor.model_loader.reload.meta import CopyCounter
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
 from cpu_backend.errors import Refusal
-from cpu_backend.kernels import linear
+from cpu_backend.kernels import linear, pages
 from cpu_backend.plugin.layers.linear import PackedEmbeddingMethod, PackedLinearMethod
-from cpu_backend.plugin.pages import untouched
 
 # An error in the output head goes straight into the logits, with no later layer to average it.
 _MIN_VOCABULARY_BITS = 8
@@ -88,7 +87,8 @@ class _Matrix:
         self._packer = packer
         self._size = weight.numel()
         self._arrived = 0
-        weight.data = untouched(weight.shape, weight.dtype)
+        # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
+        weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
 
     def pack_on_arrival(self) -> None:
         load = self.weight.weight_loader

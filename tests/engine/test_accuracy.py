@@ -1,0 +1,53 @@
+"""Log-probabilities of real checkpoints against transformers."""
+
+import pydoc_data.topics
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.engine.support import GPT2, SMOL, engine, errors, generate, reference_logprobs
+
+# Steps of 48 tokens and blocks of 32: prompts end before, on and after both kinds of edge, and the
+# generated tokens cross more of them.
+STEP = 48
+LENGTHS = (1, 27, 32, 33, 48, 49, 95, 130)
+NEW_TOKENS = 8
+
+
+def prompts(model):
+    tokens = AutoTokenizer.from_pretrained(model)(pydoc_data.topics.topics["import"][:3500])
+    return [tokens.input_ids[40 * i :][:length] for i, length in enumerate(LENGTHS)]
+
+
+def run(model, **options):
+    with engine(model, max_num_batched_tokens=STEP, block_size=32, **options) as llm:
+        first = generate(llm, prompts(model), NEW_TOKENS)
+        return first + generate(llm, prompts(model)[-1:], NEW_TOKENS)  # From the prefix cache.
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("model", [SMOL, GPT2])
+def test_float32_matches_transformers(model):
+    generations = run(model, dtype="float32")
+    assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
+
+
+@pytest.mark.parametrize("model", [SMOL, GPT2])
+def test_bfloat16_is_no_worse_than_transformers(model):
+    generations = run(model, dtype="bfloat16")
+    exact = reference_logprobs(model, generations)
+    rounded = reference_logprobs(model, generations, torch.bfloat16)
+    theirs = (torch.cat(rounded) - torch.cat(exact)).abs()
+    ours = errors(generations, exact)
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()
+
+
+@pytest.mark.parametrize(
+    ("quantization", "limit"),
+    [("cpu_int8", 0.05), pytest.param("cpu_int4", 0.4, marks=pytest.mark.compat)],
+)
+def test_quantized_model_stays_close_to_transformers(quantization, limit):
+    generations = run(SMOL, quantization=quantization)
+    assert errors(generations, reference_logprobs(SMOL, generations)).mean() < limit

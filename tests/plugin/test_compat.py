@@ -1,0 +1,59 @@
+"""One test for each patch in compat.py. When one fails, vLLM has changed: drop that patch."""
+
+import dataclasses
+import inspect
+import runpy
+
+import psutil
+import pytest
+import torch
+from vllm import envs
+from vllm.config import SchedulerConfig
+from vllm.model_executor.custom_op import CustomOp, PluggableLayer
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.platforms import Platform
+from vllm.v1.worker import utils
+from vllm.v1.worker.cpu.attn_utils import init_kv_cache
+
+from cpu_backend.plugin import compat
+
+pytestmark = pytest.mark.compat
+
+
+def test_vllm_still_cannot_parse_a_fractional_kv_space(monkeypatch):
+    compat.install()
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "0.5")
+    unpatched = runpy.run_path(envs.__file__)["environment_variables"]
+    with pytest.raises(ValueError, match=r"0\.5"):
+        unpatched["VLLM_CPU_KVCACHE_SPACE"]()
+    assert envs.environment_variables["VLLM_CPU_KVCACHE_SPACE"]() is None
+
+
+def test_platforms_still_have_no_say_in_the_default_step():
+    fields = [field.name for field in dataclasses.fields(SchedulerConfig)]
+    assert not [name for name in fields if "user_specified" in name]
+    assert not [name for name in dir(Platform) if "batch" in name]
+
+
+def test_vllm_still_commits_the_whole_kv_cache():
+    size = 256 << 20
+
+    def growth():
+        before = psutil.Process().memory_info().rss
+        cache = utils._allocate_kv_cache_buffer(size, torch.device("cpu"))
+        assert cache.nbytes == size
+        return psutil.Process().memory_info().rss - before
+
+    with compat.uncommitted_kv_cache():
+        assert growth() < size / 8
+    assert growth() > size / 2
+    assert "allocate" not in inspect.signature(init_kv_cache).parameters
+
+
+def test_the_unquantized_method_is_still_not_pluggable():
+    assert not issubclass(UnquantizedLinearMethod, (CustomOp, PluggableLayer))
+    assert not [name for name in dir(Platform) if "linear" in name or "gemm_impl" in name]
+
+
+def test_a_vllm_that_lets_tokens_without_embeddings_through_is_still_supported():
+    assert (0, 34) in compat.SUPPORTED_VLLM

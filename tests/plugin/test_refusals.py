@@ -1,0 +1,100 @@
+"""What cannot run is refused while the configuration is built, before any weight is read."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from cpu_backend.errors import Refusal
+from cpu_backend.plugin.layers import refusing_gpu_kernels
+
+pytestmark = pytest.mark.compat
+
+
+def configure(directory, family="qwen3", architecture="Qwen3ForCausalLM", hf=None, **options):
+    """vLLM's configuration for a model of which only config.json exists."""
+    small = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 512} if not hf else hf
+    AutoConfig.for_model(family, architectures=[architecture], **small).save_pretrained(directory)
+    args = EngineArgs(str(directory), skip_tokenizer_init=True, max_model_len=128, **options)
+    return args.create_engine_config()
+
+
+def test_defaults_suit_a_cpu(tmp_path):
+    config = configure(tmp_path, async_scheduling=True)
+    assert config.parallel_config.distributed_executor_backend == "uni"
+    assert config.compilation_config.mode.name == "NONE"
+    assert config.compilation_config.cudagraph_mode.name == "NONE"
+    assert config.cache_config.block_size % 32 == 0
+    assert not config.scheduler_config.async_scheduling
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_auto_keeps_the_checkpoints_dtype(tmp_path, dtype):
+    config = configure(tmp_path, hf={"dtype": dtype, "num_hidden_layers": 1, "vocab_size": 512})
+    assert str(config.model_config.dtype) == f"torch.{dtype}"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "LoRA.*Remove --enable-lora"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8.*Use --kv-cache-dtype auto"),
+        ({"block_size": 16}, "--block-size 16.*multiple of 32"),
+        ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
+        ({"enable_sleep_mode": True}, "--enable-sleep-mode.*Remove"),
+        ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb.*Remove"),
+        ({"load_format": "sharded_state"}, "sharded_state.*--load-format auto"),
+        ({"enable_prompt_embeds": True}, "Remove --enable-prompt-embeds"),
+        ({"enable_dbo": True}, "Remove --enable-dbo"),
+        ({"runner": "pooling"}, "pooling model"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "speculative decoding.*Remove --speculative-config",
+        ),
+        ({"enable_lora": True, "block_size": 8}, "(?s)--enable-lora.*--block-size 8"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_options_are_refused_by_name(tmp_path, options, message):
+    with pytest.raises(Refusal, match=message):
+        configure(tmp_path, **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "architecture", "message"),
+    [
+        ("deepseek_v3", "DeepseekV3ForCausalLM", "MoE.*MLA"),
+        ("mamba2", "Mamba2ForCausalLM", "state-space or hybrid"),
+        ("lfm2", "Lfm2ForCausalLM", "state-space or hybrid"),
+        ("bert", "BertModel", "encoder or pooling"),
+        ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
+        ("llava", "LlavaForConditionalGeneration", "multimodal"),
+    ],
+)
+def test_model_kinds_are_refused_by_name(tmp_path, family, architecture, message):
+    hf = {"full_attn_idxs": [1]} if family == "lfm2" else {"dtype": "bfloat16"}
+    with pytest.raises(Refusal, match=f"{architecture}.*{message}.*Choose a dense"):
+        configure(tmp_path, family, architecture, hf)
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    with pytest.raises(Refusal, match=r"Qwen3MoeForCausalLM\) is a mixture-of-experts"):
+        configure(tmp_path, "qwen3_moe", "Qwen3MoeForCausalLM")
+
+
+@pytest.mark.parametrize("requested", [None, "cpu_int4"])
+@pytest.mark.parametrize("method", ["awq", "bitsandbytes"])
+def test_a_quantized_checkpoint_is_refused(tmp_path, method, requested):
+    hf = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 128}}
+    with pytest.raises(Refusal, match=f"already quantized, with {method}.*16- or 32-bit"):
+        configure(tmp_path, hf=hf, quantization=requested)
+
+
+def test_a_direct_call_of_a_gpu_kernel_is_explained():
+    with pytest.raises(Refusal, match=r"GPU kernel _C\.fatrelu_and_mul"), refusing_gpu_kernels():
+        torch.ops._C.fatrelu_and_mul()
+    with pytest.raises(AttributeError), refusing_gpu_kernels():
+        torch.no_such_function()
