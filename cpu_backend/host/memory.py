@@ -1,7 +1,8 @@
 """Which nodes a rank allocates from, and how much of them is its own."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 
 from cpu_backend.host.machine import Machine, Memory
 from cpu_backend.host.shares import fill
@@ -22,13 +23,13 @@ def nearest_memory(machine: Machine, cpus: Iterable[int], usable: frozenset[int]
 def spill(
     machine: Machine, homes: Sequence[frozenset[int]], usable: frozenset[int], need: int
 ) -> list[frozenset[int]]:
-    """Add nodes to each rank that is short of `need`: ordinary ones before CPU-less, near first."""
+    """Add nodes to ranks short of `need`: unused first, then those with CPUs, then the nearest."""
     nodes = list(homes)
     by_id = {node.id: node for node in machine.nodes}
 
-    def cost(rank: int, node: int) -> tuple[bool, int, int, int]:
+    def cost(rank: int, node: int) -> tuple[int, bool, int, int]:
         users = sum(node in others for others in nodes)
-        return not by_id[node].cpus, users, min(by_id[h].distance(node) for h in homes[rank]), node
+        return users, not by_id[node].cpus, min(by_id[h].distance(node) for h in homes[rank]), node
 
     while True:
         shares = _node_shares(machine, nodes, lambda memory: memory.available)
@@ -66,8 +67,11 @@ def share_memory(
 def _node_shares(
     machine: Machine, nodes: Sequence[frozenset[int]], size: Callable[[Memory], int]
 ) -> list[int | None]:
-    """Ranks split a node equally. A node of unknown size is taken to be an average one."""
-    users = Counter(node for own in nodes for node in own)
+    """A rank with n nodes claims 1/n of each. A node of unknown size counts as an average one."""
+    claims: defaultdict[int, Fraction] = defaultdict(Fraction)
+    for own in nodes:
+        for node in own:
+            claims[node] += Fraction(1, len(own))
     count = sum(node.has_memory for node in machine.nodes)
     sizes = {}
     for node in machine.nodes:
@@ -76,6 +80,8 @@ def _node_shares(
         elif machine.memory is not None:
             sizes[node.id] = size(machine.memory) // (count or len(machine.nodes))
     return [
-        sum(sizes[node] // users[node] for node in own) if own <= sizes.keys() else None
+        sum(sizes[node] // (claims[node] * len(own)) for node in own)
+        if own <= sizes.keys()
+        else None
         for own in nodes
     ]

@@ -45,14 +45,25 @@ def reclaim_cpus(settings: Settings) -> None:
     Under OMP_PROC_BIND and its like, importing torch pins the main thread to the first place.
     Detection would then see one CPU, and so would every process that is started from here.
     """
-    if not settings.openmp_binds:
-        return
-    cpus: set[int] = set()
-    for path in loaded_runtimes():
+    if settings.openmp_binds and (places := _places()):
+        os.sched_setaffinity(0, frozenset().union(*places))
+
+
+def return_to_first_place(settings: Settings) -> None:
+    """Undo `reclaim_cpus` in a worker, whose main thread leads the team."""
+    if settings.openmp_binds and (places := _places()):
+        os.sched_setaffinity(0, places[0])
+
+
+def _places() -> list[frozenset[int]]:
+    """The places of the runtime that started first: a later one sees only the first of them."""
+    for path in sorted(loaded_runtimes(), key=lambda path: "libgomp" not in path):
         runtime = ctypes.CDLL(path)
+        places = []
         for place in range(runtime.omp_get_num_places()):
             ids = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
             runtime.omp_get_place_proc_ids(place, ids)
-            cpus.update(ids)
-        if cpus:
-            os.sched_setaffinity(0, cpus)
+            places.append(frozenset(ids))
+        if places:
+            return places
+    return []

@@ -21,6 +21,7 @@ OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
 OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
 NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 PRELOAD = "LD_PRELOAD"
+TARGET_DEVICE = "VLLM_TARGET_DEVICE"
 
 _OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _SWITCH = {
@@ -44,6 +45,7 @@ class Settings:
     pin: bool = True
     openmp_binds: bool = False
     intel_openmp: bool = False
+    spins_when_idle: bool = False
     # Lists of ids stay text: only placement knows the allowed set that a refusal must name.
     cpu_lists: str | None = None
     memory_nodes: str | None = None
@@ -65,9 +67,9 @@ def requested_isa(environ: Mapping[str, str] = os.environ) -> str | None:
     return _automatic_or(environ, ISA)
 
 
-def launcher_ranks(environ: Mapping[str, str] = os.environ) -> int | None:
-    """How many ranks torchrun started on this host."""
-    return _count(environ, "LOCAL_WORLD_SIZE", "ranks on this host")
+def skips_plugins(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether vLLM is told to use its built-in CPU platform, and so never asks for ours."""
+    return _automatic_or(environ, TARGET_DEVICE) == "cpu"
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -86,6 +88,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         pin=not unbound and (binding is not None or not _openmp_decides(environ, openmp_binds)),
         openmp_binds=openmp_binds,
         intel_openmp=intel,
+        spins_when_idle=_automatic_or(environ, OMP_WAIT_POLICY) == "active",
         cpu_lists=None if unbound else binding,
         memory_nodes=None if nodes == "all" else nodes,
         environ=dict(environ),

@@ -43,10 +43,8 @@ def divide(
 
     if settings.reserved_cpus is not None:
         reserved = _reserve_exactly(cores, teams, settings.reserved_cpus)
-    elif settings.threads is None:
-        reserved = _reserve_where_it_pays(machine, cores, teams, width)
     else:
-        reserved = []
+        reserved = _reserve_where_it_pays(machine, cores, teams, width, settings.threads or 0)
     teams = [[core for core in team if core not in reserved] for team in teams]
 
     counts = [len(_threads(team, width)) for team in teams]
@@ -59,7 +57,7 @@ def divide(
             and quota >= RESERVE_FROM * ranks
             and settings.reserved_cpus is None
         ):
-            quota -= 1
+            quota -= ranks
         counts = fill(max(quota, ranks), counts)
 
     shares = []
@@ -161,13 +159,14 @@ def _threads(cores: list[Core], width: int) -> list[int]:
 
 
 def _reserve_where_it_pays(
-    machine: Machine, cores: list[Core], teams: list[list[Core]], width: int
+    machine: Machine, cores: list[Core], teams: list[list[Core]], width: int, wanted: int
 ) -> list[Core]:
     busy = [core for team in teams for core in team]
     quota_binds = machine.cpu_quota is not None and machine.cpu_quota < len(_threads(busy, width))
     if len(busy) < len(cores) or quota_binds:  # some core is idle anyway
         return []
-    return [team[-1] for team in teams if len(team) >= RESERVE_FROM]
+    large = [team for team in teams if len(team) >= RESERVE_FROM]
+    return [team[-1] for team in large if len(_threads(team[:-1], width)) >= wanted]
 
 
 def _reserve_exactly(cores: list[Core], teams: list[list[Core]], count: int) -> list[Core]:

@@ -1,7 +1,6 @@
 """Translate vLLM's configuration into the plain sizes that host/ reasons about."""
 
 import math
-from typing import Any
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
@@ -82,8 +81,8 @@ def _bits(model: ModelConfig) -> int:
 def _cache_shape(config: VllmConfig) -> CacheShape:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     layers = -(-model.get_total_num_hidden_layers() // parallel.pipeline_parallel_size)
-    dtype: Any = getattr(torch, cache.cache_dtype, model.dtype)
-    token_bytes = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * dtype.itemsize
+    heads = model.get_num_kv_heads(parallel)
+    token_bytes = 2 * heads * model.get_head_size() * _bits(model) // 8
     window = model.get_sliding_window() or 0
     kinds = getattr(model.hf_text_config, "layer_types", None) or ["sliding_attention"]
     windowed = layers * kinds.count("sliding_attention") // len(kinds) if window else 0

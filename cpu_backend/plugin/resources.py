@@ -90,13 +90,17 @@ class RankResources:
     def bind(self) -> None:
         """Size and pin the thread team, and report where the kernel says that it landed."""
         cpus = self._rank.cpus
+        team.release()  # threads from before the memory policy would not follow it
         torch.set_num_threads(len(cpus))
         team.configure(self._nodes([frozenset([cpu]) for cpu in cpus]))
         masks = [self._machine.allowed_cpus] * len(cpus)
         if self._binding:
+            threads = team.thread_ids()
             if self._plan.pin:
-                self._binding.pin(team.thread_ids())
-            masks = binding.landed(team.thread_ids())
+                self._binding.pin(threads)
+            else:
+                openmp.return_to_first_place(self._settings)
+            masks = binding.landed(threads)
         if masks != [{cpu} for cpu in cpus]:
             team.configure(self._nodes(masks))
             if self._plan.pin or len(frozenset().union(*masks)) < len(cpus):
@@ -174,11 +178,7 @@ def _survey() -> tuple[Machine, Settings]:
 
 def _local_ranks(parallel: ParallelConfig) -> int:
     """Tensor, pipeline and data-parallel ranks on this host."""
-    if parallel.distributed_executor_backend == "external_launcher":
-        return names.launcher_ranks() or int(parallel.world_size)
-    offline = parallel.data_parallel_rank_local is not None
-    replicas = parallel.data_parallel_size if offline else parallel.data_parallel_size_local
-    return int(parallel.local_world_size * max(replicas, 1))
+    return int(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
 
 
 def _notes(config: VllmConfig) -> dict[str, Any]:

@@ -1,0 +1,97 @@
+"""Describe this machine, what would hold serving back on it, and the cures."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import cpu_backend
+from cpu_backend.cli import report
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings
+from cpu_backend.host.detect import read_machine
+from cpu_backend.host.diagnosis import diagnose
+from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.isa import Variant, select_variant
+from cpu_backend.host.machine import Machine
+from cpu_backend.host.placement import place
+from cpu_backend.host.units import format_bytes
+
+_LIBRARY = Path(cpu_backend.__file__).parent / "kernels" / "libcpu_backend.so"
+# vLLM's message queues between an engine and two workers.
+_SHARED_MEMORY = 664 * 2**20
+
+
+def main(argv: Sequence[str]) -> int:
+    options = report.parser("doctor", __doc__).parse_args(argv)
+    machine = read_machine(options.sysroot)
+    variant = select_variant(machine, settings.requested_isa())
+    problems = diagnose(machine, variant, os.environ)
+    if options.sysroot is None:
+        problems += _installation_problems()
+    if options.json:
+        print(json.dumps(_as_json(machine, variant, problems)))
+    else:
+        print("\n".join(_as_text(machine, variant, problems)))
+    return 0
+
+
+def _installation_problems() -> Iterator[str]:
+    if not _LIBRARY.is_file():
+        yield f"The native library {_LIBRARY} is missing. Install cpu-backend again with pip."
+    for library in re.split(r"[:\s]+", os.environ.get(settings.PRELOAD, "")):
+        if "/" in library and "$" not in library and not Path(library).is_file():
+            yield f"{settings.PRELOAD} names {library}, which does not exist. Correct or drop it."
+    if Path("/dev/shm").is_dir() and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_MEMORY:
+        yield (
+            f"/dev/shm has {format_bytes(free)} free: enough for one rank, but two need "
+            f"{format_bytes(_SHARED_MEMORY)}. For more, start the container with --shm-size 4g."
+        )
+
+
+def _as_json(machine: Machine, variant: Variant, problems: list[str]) -> dict[str, Any]:
+    nodes = {
+        str(node.id): {
+            "cpus": node.cpus,
+            "memory_bytes": node.memory.total if node.memory else None,
+            "available_bytes": node.memory.available if node.memory else None,
+            "distances": node.distances,
+        }
+        for node in machine.nodes
+    }
+    return {
+        "arch": machine.arch,
+        "isa": variant.name,
+        "dtypes": variant.dtypes,
+        "features": sorted(machine.features),
+        "cpus": machine.cpus,
+        "allowed_cpus": sorted(machine.allowed_cpus),
+        "cores": [core.cpus for core in machine.cores],
+        "core_speeds": [round(core.speed, 2) for core in machine.cores],
+        "nodes": nodes,
+        "allowed_nodes": sorted(machine.allowed_nodes),
+        "cpu_quota": machine.cpu_quota,
+        "memory_limit_bytes": machine.cgroup_memory.total if machine.cgroup_memory else None,
+        "problems": problems,
+    }
+
+
+def _as_text(machine: Machine, variant: Variant, problems: list[str]) -> Iterator[str]:
+    quota = "none" if machine.cpu_quota is None else f"{machine.cpu_quota:g}"
+    limit = report.describe_memory(machine.cgroup_memory) if machine.cgroup_memory else "none"
+    yield f"Machine       {machine.arch}, {len(machine.cores)} cores, {len(machine.cpus)} CPUs"
+    yield f"Kernels       {variant.name}, for {', '.join(variant.dtypes)}"
+    yield f"Allowed CPUs  {format_ids(machine.allowed_cpus)}"
+    yield f"CPU quota     {quota}"
+    yield f"Memory limit  {limit}"
+    yield ""
+    try:
+        plan = place(machine, 1, settings.read_settings())
+    except Refusal:  # listed among the problems
+        plan = None
+    yield from report.machine_map(machine, plan)
+    yield ""
+    yield from report.problem_list(problems)

@@ -1,0 +1,143 @@
+"""Start `vllm serve` with the planned environment. All other arguments go to vLLM."""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cpu_backend.cli.launch import Command, become, supervise
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings as names
+from cpu_backend.host.detect import read_machine
+from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.isa import select_variant
+from cpu_backend.host.servers import Server, one_server, server_per_node
+
+_DEFAULT_PORT = 8000
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options, flags = parser.parse_known_args(argv)
+    if not flags:
+        parser.error("name the model to serve")
+    if options.sysroot and not options.dry_run:
+        parser.error("--sysroot describes another machine, so it needs --dry-run")
+    machine, settings = read_machine(options.sysroot), names.read_settings()
+    select_variant(machine, names.requested_isa())
+    ranks = _ranks(flags)
+    if options.per_node:
+        servers = server_per_node(machine, ranks, settings)
+    else:
+        servers = [one_server(machine, ranks, settings)]
+
+    vllm = _vllm(required=not options.dry_run)
+    commands = [
+        Command((vllm, "serve", *own_flags), server.env)
+        for server, own_flags in zip(servers, _with_ports(flags, len(servers)), strict=True)
+    ]
+    if options.numactl or options.per_node:
+        commands = _confine(commands, servers, probe=options.sysroot is None)
+    for command in commands:
+        print(command.as_shell(), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
+    if options.dry_run:
+        return 0
+    if len(commands) == 1:
+        become(commands[0])
+    return supervise(commands)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cpu-backend serve",
+        usage="%(prog)s [--numactl] [--per-node] [--dry-run] MODEL [vLLM flags]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--numactl", action="store_true", help="confine the whole server with numactl")
+    add("--per-node", action="store_true", help="one replica on each NUMA node, from --port up")
+    add("--dry-run", action="store_true", help="print the commands, and start nothing")
+    add("--sysroot", type=Path, metavar="DIR", help="with --dry-run: plan for the machine in DIR")
+    return parser
+
+
+def _take(flags: Sequence[str], *spellings: str) -> tuple[int | None, list[str]]:
+    """The value of one of vLLM's numeric flags, and the flags without it."""
+    value, rest = None, []
+    words = iter(flags)
+    for word in words:
+        name, equals, text = word.partition("=")
+        if name.replace("_", "-") not in spellings:
+            rest.append(word)
+            continue
+        text = text if equals else next(words, "")
+        if not re.fullmatch(r"[0-9]{1,9}", text):
+            raise Refusal(f"{name} is followed by {text!r}. Give it a whole number.")
+        value = int(text)
+    return value, rest
+
+
+def _ranks(flags: Sequence[str]) -> int:
+    """How many of the server's ranks run on this machine."""
+
+    def size(*spellings: str) -> int | None:
+        return _take(flags, *spellings)[0]
+
+    tensor = size("-tp", "--tensor-parallel-size") or 1
+    pipeline = size("-pp", "--pipeline-parallel-size") or 1
+    local = size("-dpl", "--data-parallel-size-local")
+    external = size("-dpn", "--data-parallel-rank") is not None
+    replicas = 1 if external else local or size("-dp", "--data-parallel-size") or 1
+    hosts = 1 if local and local > 1 else size("-n", "--nnodes") or 1
+    return max(tensor * pipeline * replicas // hosts, 1)
+
+
+def _with_ports(flags: list[str], count: int) -> list[list[str]]:
+    if count == 1:
+        return [flags]
+    if any(flag.partition("=")[0] == "--uds" for flag in flags):
+        raise Refusal(f"{count} replicas cannot share one --uds socket. Use --port instead.")
+    port, rest = _take(flags, "--port")
+    return [[*rest, "--port", str((port or _DEFAULT_PORT) + index)] for index in range(count)]
+
+
+def _confine(commands: list[Command], servers: list[Server], probe: bool) -> list[Command]:
+    """Put each command under numactl or, where that cannot work, under a plain affinity."""
+    pairs = list(zip(commands, servers, strict=True))
+    failures = (_probe(_numactl(server)) for server in servers if probe)
+    if failure := next(filter(None, failures), None):
+        print(f"cpu-backend: {failure}; using plain CPU affinity instead.", file=sys.stderr)
+        return [replace(command, cpus=server.cpus) for command, server in pairs]
+    return [replace(command, argv=_numactl(server) + command.argv) for command, server in pairs]
+
+
+def _numactl(server: Server) -> tuple[str, ...]:
+    cpus, nodes = format_ids(server.cpus), format_ids(server.memory_nodes)
+    return ("numactl", f"--physcpubind={cpus}", f"--membind={nodes}")
+
+
+def _probe(prefix: Sequence[str]) -> str | None:
+    """Why this numactl command cannot work here, if it cannot."""
+    try:
+        done = subprocess.run(
+            [*prefix, sys.executable, "-ISc", ""], capture_output=True, text=True, check=False
+        )
+    except OSError:
+        return "numactl is not installed (on Debian: apt install numactl)"
+    cause = done.stderr.strip().partition("\n")[0] or f"exit status {done.returncode}"
+    return f"numactl does not work here ({cause})" if done.returncode else None
+
+
+def _vllm(required: bool) -> str:
+    """The `vllm` of our own environment, which need not be the active one."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which("vllm", path=path)
+    if found is None and required:
+        raise Refusal("The vllm command is not installed. Install cpu-backend again with pip.")
+    return found or "vllm"

@@ -1,0 +1,84 @@
+"""What would make serving slow or impossible on a machine, each with its cure."""
+
+from collections.abc import Iterator, Mapping
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings as names
+from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.isa import Variant, select_variant
+from cpu_backend.host.machine import Machine
+from cpu_backend.host.placement import place
+from cpu_backend.host.plan import Plan
+from cpu_backend.host.units import format_bytes
+
+# vLLM's two processes and a very small model.
+_LEAST_MEMORY = 3 * 2**30
+
+
+def diagnose(machine: Machine, variant: Variant, environ: Mapping[str, str]) -> list[str]:
+    """The problems of serving with one rank. A setting that would be refused is one of them."""
+    problems = list(_kernels(machine, variant))
+    if names.skips_plugins(environ):
+        problems.append(f"{names.TARGET_DEVICE}=cpu makes vLLM skip platform plugins. Unset it.")
+    try:
+        if names.activation(environ) is False:
+            problems.append(f"{names.ACTIVATION} turns cpu-backend off. Unset it, or set it to 1.")
+        settings = names.read_settings(environ)
+        plan = place(machine, 1, settings)
+    except Refusal as refusal:
+        return [*problems, str(refusal)]
+    if settings.spins_when_idle:
+        problems.append(
+            f"{names.OMP_WAIT_POLICY}=active keeps every core busy while the server is idle. "
+            "Unset it: by default threads spin briefly, then sleep."
+        )
+    if settings.threads is not None and settings.cpu_lists is None:
+        free = place(machine, 1, names.read_settings({**environ, names.OMP_THREADS: ""}))
+        if settings.threads < (threads := len(free.ranks[0].cpus)):
+            problems.append(
+                f"{names.OMP_THREADS}={settings.threads} leaves cores idle. "
+                f"Unset it to compute on {threads} threads."
+            )
+    return [*problems, *plan.warnings, *_cpus(machine, plan), *_memory(machine, plan)]
+
+
+def _kernels(machine: Machine, variant: Variant) -> Iterator[str]:
+    best = select_variant(machine, None)
+    if variant != best:
+        yield f"{names.ISA} selects {variant.name} kernels. Unset it for the faster {best.name}."
+    elif variant.arch is None and machine.arch == "x86":
+        yield (
+            "This CPU shows no AVX2, so the slower generic kernels run. In a virtual machine, "
+            "pass the host's CPU model through (-cpu host)."
+        )
+    elif variant.arch is None:
+        yield (
+            f"There are no tuned kernels for {machine.arch}, so the slower generic ones run. "
+            "Prefer small or quantized models."
+        )
+
+
+def _cpus(machine: Machine, plan: Plan) -> Iterator[str]:
+    cores = sum(not machine.allowed_cpus.isdisjoint(core.cpus) for core in machine.cores)
+    if machine.cpu_quota is not None and machine.cpu_quota + 1 <= cores and plan.pin:
+        yield (
+            f"A CPU quota of {machine.cpu_quota:g} is less than the {cores} visible cores, so "
+            f"others may run on the pinned CPUs {format_ids(plan.ranks[0].cpus)} too. Give the "
+            f"container a cpuset of its own or, on a busy host, set {names.THREADS_BIND}=nobind."
+        )
+
+
+def _memory(machine: Machine, plan: Plan) -> Iterator[str]:
+    rank = plan.ranks[0]
+    homes = {cpu: {node.id for node in machine.nodes_of(cpu)} for cpu in rank.cpus}
+    if far := [cpu for cpu, nodes in homes.items() if nodes.isdisjoint(rank.memory_nodes)]:
+        yield (
+            f"CPUs {format_ids(far)} have no memory on their own node that this process may use, "
+            "so they read from the nearest one. For full bandwidth, fit or allow memory there."
+        )
+    if rank.memory is not None and rank.memory.available < _LEAST_MEMORY:
+        yield (
+            f"Only {format_bytes(rank.memory.available)} of memory is available, and vLLM with the "
+            f"smallest model takes about {format_bytes(_LEAST_MEMORY)}. Free some, or raise the "
+            "container's limit."
+        )

@@ -1,0 +1,37 @@
+"""The environment of a plan."""
+
+import subprocess
+import sys
+
+from tests.host.machines import machine, plan
+
+
+def numexpr_threads(env):
+    code = "import numexpr; print(numexpr.get_num_threads())"
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    return done.stdout.strip(), done.stderr
+
+
+def test_numexpr_imports_with_more_than_64_threads():
+    env = plan(machine(cores=96)).ranks[0].env
+    assert numexpr_threads(env) == ("95", "")
+    assert "NUMEXPR_MAX_THREADS" in numexpr_threads({"OMP_NUM_THREADS": "95"})[1]
+
+
+def test_numexpr_imports_with_a_users_count_above_the_plan():
+    assert numexpr_threads(plan(machine(), OMP_NUM_THREADS="80").ranks[0].env) == ("80", "")
+
+
+def test_the_users_values_win():
+    own = {"MKL_NUM_THREADS": "1", "NUMEXPR_MAX_THREADS": "4", "KMP_BLOCKTIME": "20"}
+    env = plan(machine(), LD_PRELOAD="/lib/libiomp5.so", **own).ranks[0].env
+    assert env == {"OMP_NUM_THREADS": "8", "OPENBLAS_NUM_THREADS": "8", **own}
+
+
+def test_kmp_settings_come_only_with_intels_runtime_and_yield_to_a_wait_policy():
+    def has_blocktime(**environ):
+        return "KMP_BLOCKTIME" in plan(machine(), **environ).ranks[0].env
+
+    assert has_blocktime(LD_PRELOAD="libtcmalloc.so:/lib/libiomp5.so")
+    assert not has_blocktime(LD_PRELOAD="libtcmalloc.so")
+    assert not has_blocktime(LD_PRELOAD="/lib/libiomp5.so", OMP_WAIT_POLICY="passive")
