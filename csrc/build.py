@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -57,7 +58,9 @@ class Compiler:
         target = self.objects / f"{source.stem}-{key}.o"
         listing = target.with_suffix(".d")
         if not listing.exists() or is_stale(target, dependencies(listing)):
+            started = time.time()
             self.run(*flags, "-MMD", "-MF", listing, "-c", source, "-o", target)
+            os.utime(target, (started, started))  # An edit made meanwhile is not in it.
         return target
 
     def link(self, target: Path, inputs: Sequence[Path], *flags: str) -> None:

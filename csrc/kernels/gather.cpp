@@ -17,13 +17,15 @@ void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds], &table = op.tensors[kTable];
   float* spare = team.scratch<float>(out.width());
   for (int64_t row = begin; row < end; ++row) {
-    const int64_t id = ids.index(row * ids.step());
+    int64_t id = ids.index(row * ids.step());
+    if (id < 0 && op.ints[0]) id += table.shape[0];
     if (id < 0 || id >= table.shape[0]) return team.fail("gather: an id lies outside the table");
     write_line(out.dtype, out.row(row), out.width(),
                read_line(table.dtype, table.row(id), out.width(), spare));
   }
 }
 
+// Ints: whether a negative id counts from the end.
 const Register gather({"gather", 1 << kOut, 2, check, nullptr, run});
 
 }  // namespace

@@ -1,0 +1,144 @@
+"""A graph bound to memory, ready to run."""
+
+import ctypes
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from cpu_backend.kernels import encoding, pages
+from cpu_backend.kernels.native import NativeProgram
+from cpu_backend.replay import arena
+from cpu_backend.replay.graph import ZERO, ForeignOp, Graph, NativeOp, Size, View
+
+
+class _Memory:
+    """The table of where each buffer is."""
+
+    def __init__(self, graph: Graph, max_tokens: int) -> None:
+        layout = arena.lay_out(graph)
+        block = pages.fresh(layout.size.at(max_tokens))
+        self.arena_bytes = block.nbytes
+        start, temporaries = Size(int(block.storage_offset())), block.untyped_storage()
+        self._places = {n: (temporaries, start + offset) for n, offset in layout.offsets.items()}
+        for number, buffer in enumerate(graph.buffers):
+            if not isinstance(buffer, Size):
+                self._places[number] = (buffer, ZERO)
+
+    def address(self, view: View) -> Size:
+        storage, start = self._places[view.buffer]
+        return Size(storage.data_ptr()) + start + view.offset * view.dtype.itemsize
+
+    def realize(self, tree: Any, tokens: int) -> Any:
+        """The tree with a tensor for each View and an int for each Size."""
+
+        def value(leaf: Any) -> Any:
+            if not isinstance(leaf, View):
+                return leaf.at(tokens) if isinstance(leaf, Size) else leaf
+            storage, start = self._places[leaf.buffer]
+            offset = start.at(tokens) // leaf.dtype.itemsize + leaf.offset.at(tokens)
+            shape, strides = ([s.at(tokens) for s in sizes] for sizes in (leaf.shape, leaf.strides))
+            tensor = torch.empty(0, dtype=leaf.dtype, device="cpu")
+            return tensor.set_(storage, offset, shape, strides)
+
+        return tree_map(value, tree)
+
+
+class _NativeRun:
+    """Consecutive native ops: one call, and one parallel region."""
+
+    def __init__(self, ops: Sequence[NativeOp], memory: _Memory) -> None:
+        self.names = [op.name for op in ops]
+        words: list[Size | int] = []
+        for op in ops:
+            tensors = [
+                encoding.tensor_words(memory.address(view), view.dtype, view.shape, view.strides)
+                if view
+                else encoding.ABSENT
+                for view in op.tensors
+            ]
+            words += encoding.op_words(op.name, tensors, op.ints, op.floats, op.chained)
+        sizes = [word if isinstance(word, Size) else Size(word) for word in words]
+        self.run = NativeProgram([s.base for s in sizes], [s.slope for s in sizes]).run
+
+
+class _ForeignRun:
+    def __init__(self, op: ForeignOp, memory: _Memory) -> None:
+        self.names = [op.function.name()]
+        self._op, self._memory = op, memory
+        self._tokens, self._tensors = 0, ((), {}, ())
+
+    def run(self, tokens: int, seconds: Any = None) -> None:
+        start = time.perf_counter()
+        if tokens != self._tokens:
+            self._tensors = self._memory.realize((*self._op.arguments, self._op.results), tokens)
+            self._tokens = tokens
+        args, kwargs, places = self._tensors
+        with torch.inference_mode():
+            results = tree_leaves(self._op.function(*args, **kwargs))
+            made = (result for result in results if isinstance(result, torch.Tensor))
+            for place, result in zip(places, made, strict=True):
+                if place is not None:
+                    place.copy_(result)
+        if seconds is not None:
+            seconds[0] += time.perf_counter() - start
+
+
+class Program:
+    """Call it with a token count. What it returns is its own memory, valid until the next call."""
+
+    def __init__(self, graph: Graph, max_tokens: int) -> None:
+        self.max_tokens = max_tokens
+        self._memory = _Memory(graph, max_tokens)
+        self._parts: list[_NativeRun | _ForeignRun] = []
+        for kind, run in groupby(graph.ops, type):
+            ops: list[Any] = list(run)
+            if kind is NativeOp:
+                self._parts.append(_NativeRun(ops, self._memory))
+            else:
+                self._parts += (_ForeignRun(op, self._memory) for op in ops)
+        self._calls: list[tuple[Callable[..., None], Any]] = [(p.run, None) for p in self._parts]
+        self._template, self._tokens, self._result = graph.result, 0, None
+        self._ops = len(graph.ops)
+        self.stages = sum(not (isinstance(op, NativeOp) and op.chained) for op in graph.ops)
+        self.foreign_ops = Counter(op.function.name() for op in graph.ops if type(op) is ForeignOp)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most that its activations take, which they do in a step of `max_tokens`."""
+        return self._memory.arena_bytes
+
+    def __call__(self, tokens: int) -> Any:
+        if tokens != self._tokens or not tokens:
+            if not 1 <= tokens <= self.max_tokens:
+                raise ValueError(f"recorded for 1 to {self.max_tokens} tokens, not for {tokens}")
+            self._result, self._tokens = self._memory.realize(self._template, tokens), tokens
+        for run, seconds in self._calls:
+            run(tokens, seconds)
+        return self._result
+
+    def summary(self) -> str:
+        native = self._ops - self.foreign_ops.total()
+        calls = sum(isinstance(part, _NativeRun) for part in self._parts)
+        text = (
+            f"{native} of {self._ops} ops are native ({100 * native // max(self._ops, 1)}%), "
+            f"in {calls} call{'s' * (calls != 1)} and up to {self.memory_bytes / 2**20:.0f} MiB"
+        )
+        left = ", ".join(f"{name} x{count}" for name, count in self.foreign_ops.most_common())
+        return f"{text}; PyTorch runs {left}" if left else text
+
+    def start_profile(self) -> None:
+        self._calls = [(p.run, (ctypes.c_double * len(p.names))()) for p in self._parts]
+
+    def stop_profile(self) -> dict[str, float]:
+        """Seconds by op name since `start_profile`, waits at barriers included."""
+        totals: dict[str, float] = {}
+        for part, (_, seconds) in zip(self._parts, self._calls, strict=True):
+            for name, spent in zip(part.names, seconds or (), strict=False):
+                totals[name] = totals.get(name, 0.0) + spent
+        self._calls = [(part.run, None) for part in self._parts]
+        return totals

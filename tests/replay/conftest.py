@@ -1,0 +1,1 @@
+from tests.kernels.support import variant  # noqa: F401
