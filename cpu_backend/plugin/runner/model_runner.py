@@ -5,9 +5,10 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
-from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
+from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_backend.plugin.runner import eager
@@ -15,8 +16,7 @@ from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
 from cpu_backend.plugin.runner.recording import Recording, record
 from cpu_backend.plugin.runner.sampler import Sampler
-
-WARM_UP_TOKENS = 2
+from cpu_backend.replay import MIN_TOKENS
 
 
 class CPUModelRunner(StandaloneCPUModelRunner):
@@ -30,10 +30,17 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     _hidden: torch.Tensor | None = None
     _logits: torch.Tensor | None = None
 
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        # Recording takes a few rows, however few the scheduler will use.
+        self.max_num_reqs: int = max(self.max_num_reqs, MIN_TOKENS)
+        self.max_num_tokens: int = max(self.max_num_tokens, MIN_TOKENS)
+        self.input_buffers = InputBuffers(self.max_num_reqs, self.max_num_tokens, device)
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         states = self.req_states
-        self._seconds: defaultdict[str, float] = defaultdict(float)
         self._batch = Batch(states, self.input_buffers, self.block_tables)
         # The base class tells these two of each request that comes and goes.
         self.sampler = Sampler(self.vllm_config, states, self._batch)
@@ -47,16 +54,12 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run a tiny step, so that a model we cannot run fails now, and record the steps."""
-        tokens = min(WARM_UP_TOKENS, self.max_num_tokens, self.max_num_reqs)
-        _, hidden = self._dummy_run(tokens)
+        _, hidden = self._dummy_run(MIN_TOKENS)
         if hidden is not None:
             self.model.compute_logits(hidden)
         if not self.model_config.enforce_eager:
+            # That step left one token per row and no cache slots, so any part of it is valid too.
             self._recording = record(self)
-        if self._recording is not None:
-            # The buffers still describe that step, which writes nothing to the KV cache.
-            self._recording.forward(tokens)
-            self._recording.decode(tokens)
 
     def execute_model(
         self, step: SchedulerOutput, intermediate_tensors: Any = None, **dummy_run: Any

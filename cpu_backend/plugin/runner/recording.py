@@ -1,7 +1,5 @@
 """The model's steps, recorded once over the runner's static buffers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 
@@ -14,6 +12,9 @@ from cpu_backend import replay
 from cpu_backend.plugin.attention import PagedBackend, PagedMetadata
 
 logger = init_logger(f"vllm.{__name__}")
+
+_PYTHON_OPS = ("vllm", "vllm_ir")
+"""The namespaces in which vLLM wraps Python functions as PyTorch ops."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,6 @@ def _record(runner: StandaloneCPUModelRunner) -> Recording:
         return model.compute_logits(forward(tokens))
 
     return Recording(
-        forward=replay.record(forward, runner.max_num_tokens),
-        decode=replay.record(decode, min(runner.max_num_reqs, runner.max_num_tokens)),
+        forward=replay.record(forward, runner.max_num_tokens, _PYTHON_OPS),
+        decode=replay.record(decode, min(runner.max_num_reqs, runner.max_num_tokens), _PYTHON_OPS),
     )
