@@ -89,6 +89,9 @@ class _Scopes:
     def enter(self) -> None:
         with self._lock:
             if self._open == 0:
+                # Models decorate helpers with torch.compile. Dynamo would build its tables of
+                # torch's functions from the stand-ins, and keep them after the scope.
+                self._stance = torch.compiler.set_stance("force_eager")
                 self._originals = [
                     (owner, name, getattr(owner, name)) for owner, name, _ in _STAND_INS
                 ]
@@ -102,6 +105,7 @@ class _Scopes:
             if self._open == 0:
                 for owner, name, original in self._originals:
                     setattr(owner, name, original)
+                self._stance.__exit__(None, None, None)
 
 
 _scopes = _Scopes()

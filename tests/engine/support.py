@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -52,6 +53,11 @@ class Generation:
     logprobs: list[float]
 
 
+def inspecting_models_here() -> contextlib.AbstractContextManager[object]:
+    """vLLM inspects each new architecture in a fresh interpreter, which costs a whole import."""
+    return mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
+
+
 @contextlib.contextmanager
 def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> Iterator[Any]:
     """A `vllm.LLM` inside this process, which spares an import. Only one may be open at a time."""
@@ -60,9 +66,11 @@ def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> 
 
     environ, cpus, threads = dict(os.environ), os.sched_getaffinity(0), torch.get_num_threads()
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
+    gc.freeze()  # Start-up collects garbage five times, at half a second each.
     llm = None
     try:
-        llm = LLM(model, **{"max_model_len": 512, "max_num_seqs": 16, **options})
+        with inspecting_models_here():
+            llm = LLM(model, **{"max_model_len": 512, "max_num_seqs": 16, **options})
         yield llm
     finally:
         if llm is not None:

@@ -48,7 +48,7 @@ full = pytest.mark.full
         case("window in every layer", "mistral", {"sliding_window": 40}, full),
         case("partial rotary, gelu", "gpt_neox", marks=full),
         case("relu, offset positions", "opt", marks=full),
-        case("interleaved rotary", "cohere", marks=full),
+        case("interleaved rotary", "cohere", {"logit_scale": 1.0}, full),
         case("fused checkpoint", "phi3", marks=full),
         case("float32 head", "qwen3", marks=full, hf_overrides={"head_dtype": "float32"}),
     ],

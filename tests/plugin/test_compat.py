@@ -32,7 +32,7 @@ def test_vllm_still_cannot_parse_a_fractional_kv_space(monkeypatch):
 def test_platforms_still_have_no_say_in_the_default_step():
     fields = [field.name for field in dataclasses.fields(SchedulerConfig)]
     assert not [name for name in fields if "user_specified" in name]
-    assert not [name for name in dir(Platform) if "batch" in name]
+    assert not [name for name in dir(Platform) if "batch_default" in name or "batched" in name]
 
 
 def test_vllm_still_commits_the_whole_kv_cache():

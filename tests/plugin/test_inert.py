@@ -58,6 +58,16 @@ def test_an_exception_restores_torch():
     assert snapshot() == before
 
 
+def test_torch_compile_is_off_only_inside():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    with inert_accelerator():
+        assert double(torch.ones(1)) == 2
+    assert not graphs
+    assert double(torch.ones(1)) == 2
+    assert len(graphs) == 1
+
+
 def test_scopes_of_two_threads_may_close_in_any_order():
     before = snapshot()
     opened, may_close = threading.Event(), threading.Event()

@@ -7,16 +7,18 @@ from vllm.engine.arg_utils import EngineArgs
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin.layers import refusing_gpu_kernels
+from tests.engine.support import inspecting_models_here
 
 pytestmark = pytest.mark.compat
 
 
 def configure(directory, family="qwen3", architecture="Qwen3ForCausalLM", hf=None, **options):
     """vLLM's configuration for a model of which only config.json exists."""
-    small = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 512} if not hf else hf
+    small = hf or {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 512}
     AutoConfig.for_model(family, architectures=[architecture], **small).save_pretrained(directory)
     args = EngineArgs(str(directory), skip_tokenizer_init=True, max_model_len=128, **options)
-    return args.create_engine_config()
+    with inspecting_models_here():
+        return args.create_engine_config()
 
 
 def test_defaults_suit_a_cpu(tmp_path):
