@@ -48,7 +48,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    options = _parser().parse_args(sys.argv[1:] or ["speed"])
+    words = sys.argv[1:]
+    if not words or (words[0].startswith("--") and words[0] != "--help"):
+        words.insert(0, "speed")
+    options = _parser().parse_args(words)
     try:
         if options.command == "chart":
             chart.draw(json.loads(options.report.read_text()), options.picture)

@@ -37,7 +37,7 @@ class Peer:
         return self._last_result("llama-bench", "-o", "jsonl", "-r", 1, *flags)["avg_ts"]
 
     def _last_result(self, program: str, *flags: str | int) -> dict[str, float]:
-        common = ("-m", self.gguf, "-t", self.threads, *self.flags)
+        common = ("-m", str(self.gguf), "-t", str(self.threads), *self.flags)
         output = run(self.binaries / program, *common, *flags)
         results = [line for line in output.splitlines() if line.startswith("{")]
         if not results:

@@ -65,7 +65,7 @@ def render(report: dict[str, Any]) -> str:
     sections = (
         ", ".join(f"{name}: {value}" for name, value in report["machine"].items()),
         table(speeds, [_speeds(row) for row in rows]),
-        "Medians, with the lowest and highest round. The targets are for AVX2.",
+        "Medians, with the lowest and highest round. The targets are for AVX2, without --model.",
         table(shares, [_shares(row) for row in rows]),
         "Weights and their products only: attention and the KV cache are not counted.",
         load.render(report),

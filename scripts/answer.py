@@ -47,5 +47,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (Refusal, ValueError, OSError) as error:
+    except Refusal as error:
         sys.exit(f"error: {error}")

@@ -19,7 +19,7 @@ mapfile -t native < <(find csrc -name '*.cpp' -o -name '*.h')
 check ruff check .
 check ruff format --check .
 check mypy --python-executable "$VIRTUAL_ENV/bin/python"
-check lint-imports
+check lint-imports --no-logo
 check clang-format --dry-run --Werror "${native[@]}"
 check shellcheck --external-sources .ci/run scripts/*.sh
 ((${#failed[@]} == 0)) || die "Failed: ${failed[*]}"

@@ -103,7 +103,7 @@ class Engine:
         params = self._greedy(workload, output_kind=RequestOutputKind.DELTA)
         arrivals: list[tuple[float, int]] = []
         began = time.perf_counter()
-        for stream, prompt in enumerate(prompts):
+        for stream, prompt in enumerate(self.llm.renderer.render_cmpl(prompts)):
             core.add_request(str(stream), prompt, params)
         while core.has_unfinished_requests():
             outputs = core.step()
@@ -161,6 +161,7 @@ def open_engine(model: str, flags: Sequence[str] = ()) -> Iterator[Engine]:
     """An engine with `vllm.LLM`'s defaults, changed only by the given command-line flags."""
     with _output_on_stderr():
         from vllm import LLM
+        from vllm.exceptions import VLLMValidationError
         from vllm.platforms import current_platform
 
         if not type(current_platform).__module__.startswith("cpu_backend."):
@@ -168,9 +169,14 @@ def open_engine(model: str, flags: Sequence[str] = ()) -> Iterator[Engine]:
                 f"vLLM chose {type(current_platform).__name__}, so this would not run on "
                 "cpu-backend. Set CPU_BACKEND=1, and unset VLLM_TARGET_DEVICE and VLLM_PLUGINS."
             )
-        llm = LLM(model, **_engine_options(flags))
+        try:
+            llm = LLM(model, **_engine_options(flags))
+        except (OSError, RuntimeError, ValueError, VLLMValidationError) as error:
+            raise Refusal(f"vLLM could not start {model}: {error}") from error
         try:
             yield Engine(llm)
+        except VLLMValidationError as error:
+            raise Refusal(f"vLLM rejected the request: {error}") from error
         finally:
             llm.llm_engine.engine_core.shutdown()
 
