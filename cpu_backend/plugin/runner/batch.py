@@ -56,7 +56,7 @@ class Batch:
         self._starts_buffer = buffers.query_start_loc
 
         # Unlike vLLM's table, this one takes memory only as it fills.
-        self._history = np.zeros((states.max_num_reqs, states.max_model_len + 1), np.int32)
+        self._history = np.zeros((states.max_num_reqs, states.max_model_len + 1), np.int64)
         states.all_token_ids = torch.from_numpy(self._history)
         self._width = self._history.shape[1]
         self._tokens = _cells(states.all_token_ids)
@@ -106,7 +106,7 @@ class Batch:
         self._tokens[seat * self._width + known] = token
         self._known[seat] = known + 1
 
-    def history(self, row: int) -> NDArray[np.int32]:
+    def history(self, row: int) -> NDArray[np.int64]:
         """Every known token of a row's request: its prompt, then its output."""
         seat = self.seats[row]
         return self._history[seat, : self._known[seat]]

@@ -11,7 +11,7 @@ from vllm.v1.worker.cpu.logits_processors import LogitsContext
 from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
 
 Logits = NDArray[np.float32]
-Tokens = NDArray[np.int32]
+Tokens = NDArray[np.int64]
 
 Edit = Callable[[Logits, Tokens], None]
 """Changes one row of logits in place, given the request's prompt and output so far."""
@@ -137,4 +137,4 @@ def edits_for(params: SamplingParams, prompt_length: int, vocabulary: int) -> li
 
 
 def _tokens(ids: Iterable[int]) -> Tokens:
-    return np.fromiter(ids, np.int32)
+    return np.fromiter(ids, np.int64)

@@ -36,6 +36,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.max_num_reqs: int = max(self.max_num_reqs, MIN_TOKENS)
         self.max_num_tokens: int = max(self.max_num_tokens, MIN_TOKENS)
         self.input_buffers = InputBuffers(self.max_num_reqs, self.max_num_tokens, device)
+        # vLLM's embeddings would otherwise widen the ids in every step.
+        self.input_buffers.input_ids = self.input_buffers.input_ids.long()
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:

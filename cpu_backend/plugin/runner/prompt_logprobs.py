@@ -32,11 +32,11 @@ class _Job:
     named_parts: list[torch.Tensor] = field(default_factory=list)
 
     def score(
-        self, logits: torch.Tensor, first: int, prompt: NDArray[np.int32], normalize: bool
+        self, logits: torch.Tensor, first: int, prompt: NDArray[np.int64], normalize: bool
     ) -> None:
         """Take in the logits of consecutive positions from `first` on."""
         if self.top is not None:
-            actual = torch.from_numpy(prompt[first + 1 :][: len(logits)])
+            actual = torch.from_numpy(prompt[first + 1 :][: len(logits)]).int()
             ids = torch.cat((actual[:, None], sampling.top_tokens(logits, self.top)), dim=1)
             scores, ranks = sampling.score_tokens(logits, ids, normalize)
             self.top_parts.append(LogprobsTensors(ids, scores, ranks))
