@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from cpu_backend.kernels import library
 
 
-class Unrecordable(Exception):  # noqa: N818
+class Unrecordable(Exception):
     """The step cannot be replayed safely, for the reason given. It can still run eagerly."""
 
 

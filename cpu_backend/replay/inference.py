@@ -1,4 +1,4 @@
-"""Finds how each size grows with the tokens, from traces at two counts, and checks it at a third."""
+"""Finds how each size grows with the tokens from two traces, and checks it against a third."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace

@@ -14,39 +14,49 @@ class IntegerProduct {
   using Group = typename Form::Group;
   static constexpr int kSteps = Form::kRun / Dot::kDepth, kParts = Form::kPerWord / Dot::kDepth;
   static constexpr int kRunsPerGroup = Form::kGroup / Form::kRun;
-  // Enough lines in flight to cover the latency of memory at one core's bandwidth.
-  static constexpr int kPrefetchBytes = 2048;
 
  public:
-  // c[rows][kPanel] = runs x panel.
-  static void multiply(int64_t rows, const Run* runs, const char* panel, int64_t inputs, float* c,
-                       int64_t c_stride) {
-    const int64_t count = ceil_div(inputs, Form::kRun);
-    if (rows <= Dot::kTileRows) {
-      with_constant<Dot::kTileRows>(rows,
-                                    [&](auto n) { few_rows<n>(runs, panel, count, c, c_stride); });
-    } else {
-      alignas(64) F sums[kRowBlock][2];
-      std::memset(sums, 0, rows * sizeof sums[0]);
-      many_rows(rows, runs, panel, count, sums);
-      scale_outputs(rows, sums, panel, c, c_stride);
-    }
+  // c[rows][panels * kPanel] = runs x panels. The panels advance together: a core reads several
+  // streams faster than one, and each run of activations is used again while it is in L1.
+  static void multiply(int64_t rows, int64_t panels, const Run* runs, const char* first,
+                       int64_t inputs, float* c, int64_t c_stride) {
+    const Panels all{first, Form::panel_bytes(inputs), panels, ceil_div(inputs, Form::kRun)};
+    F sums[kMostPanels * kRowBlock][2];
+    std::memset(sums, 0, panels * rows * sizeof sums[0]);
+    if (rows <= Dot::kTileRows)
+      with_constant<Dot::kTileRows>(rows, [&](auto n) { few_rows<n>(runs, all, sums); });
+    else
+      many_rows(rows, runs, all, sums);
+    for (int64_t p = 0; p < panels; ++p)
+      for (int64_t r = 0; r < rows; ++r)
+        for (int half = 0; half < 2; ++half)
+          store(c + r * c_stride + p * kPanel + half * kLanes,
+                sums[p * rows + r][half] * load_as<F>(first + p * all.bytes + half * sizeof(F)));
   }
 
  private:
+  struct Panels {
+    const char* first;
+    int64_t bytes, count, runs;
+  };
+
   // One run's share of a group.
   struct Weights {
-    CB_INLINE Weights(const char* panel, int64_t run) {
-      const Group& group = Form::groups(panel)[run / kRunsPerGroup];
+    CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run) {
+      const Group& group = Form::groups(panels.first + p * panels.bytes)[run / kRunsPerGroup];
       codes = group.codes + run % kRunsPerGroup * (Form::kRun / Form::kPerWord);
       CB_UNROLL
       for (int half = 0; half < 2; ++half) {
         scale[half] = tag_scale(tags_of(group.tags, half));
         zero[half] = tag_zero_steps(tags_of(group.tags, half));
       }
+      // Near its end, a stream goes on in the same panel of the thread's next take.
+      const char* ahead = reinterpret_cast<const char*>(codes) + kStreamAhead;
+      if (ahead >= panels.first + (p + 1) * panels.bytes)
+        ahead += (panels.count - 1) * panels.bytes;
       CB_UNROLL
       for (size_t line = 0; line < sizeof(Group) / kRunsPerGroup; line += 64)
-        __builtin_prefetch(reinterpret_cast<const char*>(codes) + kPrefetchBytes + line);
+        __builtin_prefetch(ahead + line);
     }
 
     CB_INLINE Vector unpack(int step, int half) const {
@@ -86,44 +96,34 @@ class IntegerProduct {
 
   // Unpacks the weights in registers, on their way from memory.
   template <int Rows>
-  static void few_rows(const Run* runs, const char* panel, int64_t count, float* c,
-                       int64_t c_stride) {
-    F sums[Rows][2] = {};
-    for (int64_t run = 0; run < count; ++run, runs += Rows) {
-      const Weights weights(panel, run);
-      tile<Rows>(
-          runs, weights, [&](int step, int half) { return weights.unpack(step, half); }, sums);
-    }
-    scale_outputs(Rows, sums, panel, c, c_stride);
+  static void few_rows(const Run* runs, const Panels panels, F (*sums)[2]) {
+    for (int64_t run = 0; run < panels.runs; ++run, runs += Rows)
+      for (int64_t p = 0; p < panels.count; ++p) {
+        const Weights weights(panels, p, run);
+        const auto source = [&](int step, int half) { return weights.unpack(step, half); };
+        tile<Rows>(runs, weights, source, sums + p * Rows);
+      }
   }
 
   // Unpacks each run of weights once, for all the tiles.
-  static void many_rows(int64_t rows, const Run* runs, const char* panel, int64_t count,
-                        F (*sums)[2]) {
-    for (int64_t run = 0; run < count; ++run, runs += rows) {
-      const Weights weights(panel, run);
-      Vector unpacked[kSteps][2];
-      CB_UNROLL
-      for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);
-      const auto source = [&](int step, int half) { return unpacked[step][half]; };
-      int64_t row = 0;
-      for (; row + Dot::kTileRows <= rows; row += Dot::kTileRows) {
-        // Otherwise the compiler keeps some weights in registers, and spills the sums.
-        asm("" : "+m"(unpacked));
-        tile<Dot::kTileRows>(runs + row, weights, source, sums + row);
+  static void many_rows(int64_t rows, const Run* runs, const Panels panels, F (*sums)[2]) {
+    for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
+      for (int64_t p = 0; p < panels.count; ++p) {
+        const Weights weights(panels, p, run);
+        Vector unpacked[kSteps][2];
+        CB_UNROLL
+        for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);
+        const auto source = [&](int step, int half) { return unpacked[step][half]; };
+        int64_t row = 0;
+        for (; row + Dot::kTileRows <= rows; row += Dot::kTileRows) {
+          // Otherwise the compiler keeps some weights in registers, and spills the sums.
+          asm("" : "+m"(unpacked));
+          tile<Dot::kTileRows>(runs + row, weights, source, sums + p * rows + row);
+        }
+        with_constant<Dot::kTileRows - 1>(rows - row, [&](auto n) __attribute__((always_inline)) {
+          tile<n>(runs + row, weights, source, sums + p * rows + row);
+        });
       }
-      with_constant<Dot::kTileRows - 1>(rows - row, [&](auto n) __attribute__((always_inline)) {
-        tile<n>(runs + row, weights, source, sums + row);
-      });
-    }
-  }
-
-  static CB_INLINE void scale_outputs(int64_t rows, const F (*sums)[2], const char* panel, float* c,
-                                      int64_t c_stride) {
-    for (int64_t r = 0; r < rows; ++r)
-      for (int half = 0; half < 2; ++half)
-        store(c + r * c_stride + half * kLanes,
-              sums[r][half] * load_as<F>(panel + half * sizeof(F)));
   }
 };
 

@@ -6,19 +6,16 @@ namespace {
 
 enum { kOut, kPrepared, kPacked, kBias };
 
-// Threads take panels a few at a time: the activations then come from L2 for all but the first.
-constexpr int64_t kMostPanels = 4, kWidth = kMostPanels * kPanel;
+constexpr int64_t kWidth = kMostPanels * kPanel;
 // Smaller takes, where a thread would otherwise have too few to end together with the others.
-constexpr int64_t kLeastTakesPerThread = 8;
+constexpr int64_t kLeastTakesPerThread = 4;
 
 template <class Form>
 void multiply(const RowBlock<typename Form::Run>& block, const char* first, int64_t panels,
               int64_t inputs, float* c) {
   const int64_t panel_bytes = Form::panel_bytes(inputs);
   if constexpr (Form::kQuantized) {
-    for (int64_t p = 0; p < panels; ++p)
-      IntegerProduct<Form>::multiply(block.rows, block.runs, first + p * panel_bytes, inputs,
-                                     c + p * kPanel, kWidth);
+    IntegerProduct<Form>::multiply(block.rows, panels, block.runs, first, inputs, c, kWidth);
   } else {
     using T = typename Form::Element;
     const auto* runs = block.runs;
@@ -26,6 +23,7 @@ void multiply(const RowBlock<typename Form::Run>& block, const char* first, int6
       const T* w = reinterpret_cast<const T*>(first) + k * kPanel;
       const void* next = first + panels * panel_bytes;
       if (k + Form::kRun < inputs) next = w + Form::kRun * kPanel;
+      if (tile_panels(block.rows) > 1) next = reinterpret_cast<const char*>(w) + kStreamAhead;
       multiply_panels(block.rows, panels, runs->values, Form::kRun, w, panel_bytes / sizeof(T),
                       std::min<int64_t>(Form::kRun, inputs - k), c, kWidth, k > 0, next);
     }

@@ -86,8 +86,10 @@ CB_INLINE void with_constant(int64_t count, Body&& body) {
   if constexpr (Most > 1) with_constant<Most - 1>(count, body);
 }
 
-// Few rows are too few chains to hide the latency of an FMA, so such tiles span two panels.
-constexpr int tile_panels(int64_t rows) { return 2 * rows <= kFloatTileRows ? 2 : 1; }
+// Few rows are too few chains to hide the latency of an FMA, so such tiles span more panels.
+constexpr int tile_panels(int64_t rows) {
+  return rows == 1 ? 4 : 2 * rows <= kFloatTileRows ? 2 : 1;
+}
 
 // The same product for any number of rows and panels. Meanwhile it fetches as many bytes as it
 // reads of `w`, from `next` on and laid out alike, spread evenly over the time that it takes.
@@ -98,18 +100,20 @@ CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, int
   const int tiles = ceil_div(rows, kFloatTileRows);
   const int step = (int(kPanel * sizeof(T)) + tiles - 1) / tiles;
   for (int64_t p = 0; p < panels;) {
-    const bool two = p + 1 < panels && tile_panels(rows) == 2;
+    const int wide = std::min<int64_t>(tile_panels(rows), panels - p);
     Prefetch ahead{static_cast<const char*>(next) + p * panel_stride * sizeof(T), step};
     for (int row = 0, left = tiles; left; --left, ahead.next += step * depth) {
       const int height = int(rows - row) / left;
       with_constant<kFloatTileRows>(height, [&](auto n) __attribute__((always_inline)) {
-        const auto tile = two ? multiply_tile<n, tile_panels(n), T> : multiply_tile<n, 1, T>;
-        tile(a + row * a_stride, a_stride, w + p * panel_stride, panel_stride, depth,
-             c + row * c_stride + p * kPanel, c_stride, add, ahead);
+        with_constant<tile_panels(n)>(wide, [&](auto m) __attribute__((always_inline)) {
+          multiply_tile<decltype(n)::value, m>(a + row * a_stride, a_stride, w + p * panel_stride,
+                                               panel_stride, depth, c + row * c_stride + p * kPanel,
+                                               c_stride, add, ahead);
+        });
       });
       row += height;
     }
-    p += two ? 2 : 1;
+    p += wide;
   }
 }
 

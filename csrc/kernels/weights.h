@@ -12,6 +12,12 @@ enum class Format : int64_t { f32, bf16, f16, int8, int4 };
 // before the next one, and its share of one run of inputs stays in L2.
 constexpr int64_t kRowBlock = 96;
 
+// A thread takes up to this many panels at a time, and reads them side by side. A core's own
+// prefetchers fetch a third more from four streams than from one, and no more from eight.
+constexpr int64_t kMostPanels = 4;
+// With those doing the work, prefetching further into a stream than this only evicts it from L1.
+constexpr int64_t kStreamAhead = 512;
+
 // A float panel is [input][kPanel].
 template <class T>
 struct FloatFormat {
