@@ -11,7 +11,7 @@ from typing import Any
 import cpu_backend
 from cpu_backend.cli import report
 from cpu_backend.errors import Refusal
-from cpu_backend.host import settings
+from cpu_backend.host import openmp, settings
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.diagnosis import diagnose
 from cpu_backend.host.idlist import format_ids
@@ -36,6 +36,8 @@ def main(argv: Sequence[str]) -> int:
         print(json.dumps(_as_json(machine, variant, problems)))
     else:
         print("\n".join(_as_text(machine, variant, problems)))
+        if options.sysroot is None and (library := openmp.intel_runtime()):
+            print(f"\nOpenMP is {openmp.active_runtime()}. For Intel's, set LD_PRELOAD={library}")
     return 0
 
 

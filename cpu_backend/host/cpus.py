@@ -20,6 +20,11 @@ def read_online(root: Sysroot, cpuinfo: str) -> frozenset[int]:
         named = re.findall(r"^processor\s*:?\s*(\d+)", cpuinfo, re.MULTILINE)
         return listed or frozenset(map(int, named))
     candidates = present & listed or present
+    # A CPU loses its topology when it goes offline, but a sandbox may show none for any.
+    candidates = (
+        frozenset(cpu for cpu in candidates if root.is_dir(f"{_CPUS}/cpu{cpu}/topology"))
+        or candidates
+    )
     return frozenset(cpu for cpu in candidates if root.number(f"{_CPUS}/cpu{cpu}/online") != 0)
 
 

@@ -3,12 +3,14 @@
 import ctypes
 import os
 import re
+from importlib import metadata
 from pathlib import Path
 
 from cpu_backend.host import settings as names
+from cpu_backend.host.detect import THIS_HOST
 from cpu_backend.host.settings import Settings
 
-_RUNTIME = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)[^/\s]*\.so[^/\s]*")
+_RUNTIME = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)(?:-\w+)?\.so[^/\s]*")
 _POOLS = (names.OMP_THREADS, "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -17,26 +19,24 @@ def thread_environment(threads: int, settings: Settings) -> dict[str, str]:
     planned = dict.fromkeys(_POOLS, str(threads))
     # numexpr follows OMP_NUM_THREADS, and fails above a ceiling of its own, 64 by default.
     planned[names.NUMEXPR_CEILING] = str(max(threads, settings.threads or 0))
-    if settings.intel_openmp:
-        # Its threads otherwise spin for 200 ms after every region.
-        planned["KMP_BLOCKTIME"] = "1"
-        if settings.environ.get(names.OMP_WAIT_POLICY):
-            del planned["KMP_BLOCKTIME"]
+    if settings.intel_openmp and not settings.environ.get(names.OMP_WAIT_POLICY):
+        # Long enough to bridge the gap between two steps; the default is 200 ms.
+        planned["KMP_BLOCKTIME"] = "5"
     return {name: settings.environ.get(name) or value for name, value in planned.items()}
 
 
-def loaded_runtimes() -> list[str]:
-    """The paths of the OpenMP libraries in this process."""
+def active_runtime() -> str:
+    """The library that runs parallel regions: a preloaded one takes over from torch's."""
+    return "libiomp5" if hasattr(ctypes.CDLL(None), "kmp_set_blocktime") else "libgomp"
+
+
+def intel_runtime() -> Path | None:
+    """Where the intel-openmp package put libiomp5, if it is installed."""
     try:
-        maps = Path("/proc/self/maps").read_text(errors="replace")
-    except OSError:
-        return []
-    return sorted(path for path in set(_RUNTIME.findall(maps)) if Path(path).exists())
-
-
-def active_runtime() -> str | None:
-    """The library that runs parallel regions: a preloaded one takes over from torch's libgomp."""
-    return min(loaded_runtimes(), key=lambda path: "libgomp" in path, default=None)
+        files = metadata.files("intel-openmp") or []
+    except metadata.PackageNotFoundError:
+        return None
+    return next((Path(f.locate()).resolve() for f in files if f.name == "libiomp5.so"), None)
 
 
 def reclaim_cpus(settings: Settings) -> None:
@@ -56,14 +56,16 @@ def return_to_first_place(settings: Settings) -> None:
 
 
 def _places() -> list[frozenset[int]]:
-    """The places of the runtime that started first: a later one sees only the first of them."""
-    for path in sorted(loaded_runtimes(), key=lambda path: "libgomp" not in path):
-        runtime = ctypes.CDLL(path)
-        places = []
-        for place in range(runtime.omp_get_num_places()):
-            ids = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
-            runtime.omp_get_place_proc_ids(place, ids)
-            places.append(frozenset(ids))
-        if places:
-            return places
-    return []
+    """The places of the runtime that started first: a later one saw only the first of them."""
+    paths = set(_RUNTIME.findall(THIS_HOST.text("proc/self/maps")))
+    found = (_places_of(ctypes.CDLL(path)) for path in sorted(paths) if Path(path).exists())
+    return max(found, key=lambda places: len(frozenset().union(*places)), default=[])
+
+
+def _places_of(runtime: ctypes.CDLL) -> list[frozenset[int]]:
+    places = []
+    for place in range(runtime.omp_get_num_places()):
+        ids = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+        runtime.omp_get_place_proc_ids(place, ids)
+        places.append(frozenset(ids))
+    return places

@@ -90,6 +90,11 @@ def _warnings(machine: Machine, shares: list[Share], settings: Settings) -> Iter
         )
     if settings.cpu_lists is not None:
         return
+    if settings.openmp_binds and len(shares) > 1:
+        yield (
+            "OpenMP's affinity variables put the threads of every rank on the same CPUs. Unset "
+            f"them, or give each rank its own list in {names.THREADS_BIND}."
+        )
     fewest = min(len(share.cpus) for share in shares)
     if settings.threads is not None and fewest < settings.threads:
         yield (

@@ -1,7 +1,7 @@
 """Where vLLM meets host/: start-up checks, step size, binding of a rank, KV-cache budget."""
 
+import logging
 import os
-from pathlib import Path
 from typing import Any, ClassVar
 
 import psutil
@@ -58,9 +58,7 @@ def check(config: VllmConfig) -> None:
         rank.memory.available for rank in place(machine, ranks, settings).ranks if rank.memory
     ]
     weights = footprint.estimate_weights(config, min(budgets, default=None))
-    demand, wish = footprint.demand(config, weights), footprint.wish(config, settings)
-    for rank in place(machine, ranks, settings, kv_cache.least_memory(demand, wish)).ranks:
-        kv_cache.size_cache(_known(rank.memory), demand, wish)
+    _fitting_plan(config, machine, settings, ranks, weights)
     config.additional_config = {**_notes(config), _RANKS: ranks, _WEIGHTS: weights}
 
 
@@ -74,7 +72,8 @@ class RankResources:
         self._config = config
         self._machine, self._settings = _survey()
         self._index = config.parallel_config.get_local_gpu_index(local_rank)
-        self._plan = self._place()
+        ranks, weights = (_notes(config)[key] for key in (_RANKS, _WEIGHTS))
+        self._plan = _fitting_plan(config, self._machine, self._settings, ranks, weights)
         self._rank = self._plan.ranks[self._index]
         self._private_before = _private_bytes()
         self._binding = binding.Binding(self._rank) if binding.can_bind() else None
@@ -90,6 +89,7 @@ class RankResources:
     def bind(self) -> None:
         """Size and pin the thread team, and report where the kernel says that it landed."""
         cpus = self._rank.cpus
+        logging.getLogger("vllm.utils.torch_utils").addFilter(_not_about_threads)
         team.release()  # threads from before the memory policy would not follow it
         torch.set_num_threads(len(cpus))
         team.configure(self._nodes([frozenset([cpu]) for cpu in cpus]))
@@ -117,7 +117,7 @@ class RankResources:
             "pinned to" if all(len(mask) == 1 for mask in masks) else "free to move among",
             format_ids(frozenset().union(*masks)),
             format_ids(self._rank.memory_nodes),
-            Path(openmp.active_runtime() or "built in").name,
+            openmp.active_runtime(),
         )
 
     def restore_threads(self) -> None:
@@ -150,12 +150,6 @@ class RankResources:
         if RankResources.bound is self:
             RankResources.bound = None
 
-    def _place(self) -> Plan:
-        notes = _notes(self._config)
-        demand = footprint.demand(self._config, notes[_WEIGHTS])
-        need = kv_cache.least_memory(demand, footprint.wish(self._config, self._settings))
-        return place(self._machine, max(notes[_RANKS], self._index + 1), self._settings, need)
-
     def _nodes(self, masks: list[frozenset[int]]) -> list[int]:
         return [self._machine.nodes_of(min(mask))[0].id for mask in masks]
 
@@ -168,12 +162,28 @@ def _release_bound() -> None:
 os.register_at_fork(after_in_child=_release_bound)
 
 
+def _not_about_threads(record: logging.LogRecord) -> bool:
+    """vLLM announces a cut to one thread, which suits GPUs and which we undo at once."""
+    return "Torch threads" not in str(record.msg)
+
+
 def _survey() -> tuple[Machine, Settings]:
     """The machine as it is without our own pinning, or OpenMP's, of this thread."""
     settings = names.read_settings()
     _release_bound()
     openmp.reclaim_cpus(settings)
     return read_machine(), settings
+
+
+def _fitting_plan(
+    config: VllmConfig, machine: Machine, settings: Settings, ranks: int, weights: int
+) -> Plan:
+    """A plan in which every rank has room for `weights` and its cache, or a Refusal."""
+    demand, wish = footprint.demand(config, weights), footprint.wish(config, settings)
+    plan = place(machine, ranks, settings, kv_cache.least_memory(demand, wish))
+    for rank in plan.ranks:
+        kv_cache.size_cache(_known(rank.memory), demand, wish)
+    return plan
 
 
 def _local_ranks(parallel: ParallelConfig) -> int:

@@ -22,6 +22,11 @@ def test_no_node_directory_and_offline_cpus(tmp_path):
     assert plan(machine).ranks[0].cpus == (0, 1, 2, 5)
 
 
+def test_an_old_kernel_shows_offline_cpus_by_a_flag_or_a_missing_topology(tmp_path):
+    files = {f"{CPU}/online": "", f"{CPU}/cpu1/online": 0, f"{CPU}/cpu3/crash_notes": 0}
+    assert read_machine(write(tmp_path, cpu_files(3), files)).cpus == (0, 2)
+
+
 def test_started_under_numactl_or_taskset(tmp_path):
     status = {"proc/self/status": "Cpus_allowed_list:\t4-7\nMems_allowed_list:\t0-1"}
     [rank] = plan(read_machine(write(tmp_path, *TWO_NODES, status))).ranks

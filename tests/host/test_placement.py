@@ -147,3 +147,8 @@ def test_omp_num_threads_is_honoured_up_to_the_cpus(wanted, threads):
 
 def test_omp_thread_limit_caps_the_team():
     assert cpus(plan(machine(), OMP_THREAD_LIMIT="3")) == [[0, 1, 2]]
+
+
+def test_openmp_affinity_with_several_ranks_is_reported():
+    assert not plan(machine(), OMP_PROC_BIND="close").warnings
+    assert "every rank on the same CPUs" in plan(machine(), 2, OMP_PROC_BIND="close").warnings[0]
