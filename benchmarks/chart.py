@@ -18,7 +18,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     lows, highs = ([pick(round_ratios(row)) for row in rows] for pick in (min, max))
     targets = [row["ratio"] for row in rows]
 
-    figure = Figure(figsize=(9, 1.8 + 0.36 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10.5, 1.8 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
     axes.barh(places, ratios, 0.7, color=[FASTER if value >= 1 else SLOWER for value in ratios])
     axes.hlines(places, lows, highs, color=INK, linewidth=1, label="lowest to highest round")

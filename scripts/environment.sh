@@ -47,7 +47,7 @@ provide() (
   rm -f "$venv/installed"
   forget_half_installed "$venv"
   make_venv "$venv"
-  "$venv/bin/python" -m pip install --no-compile "$@" 2>&1 | tee "$venv.log" | show_progress ||
+  "$venv/bin/python" -m pip install "$@" 2>&1 | tee "$venv.log" | show_progress ||
     { tail -n 25 "$venv.log" >&2 && die "pip failed; its whole output is in $venv.log."; }
   echo "$wanted" >"$venv/installed"
 )
@@ -88,7 +88,7 @@ use_vllm() {
   "$PYTHON" "$ROOT/csrc/build.py" >&2
   [[ -n $set ]] || set=$(default_vllm_set)
   version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/$set.txt")
-  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 5 minutes" \
+  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 minutes" \
     -r "requirements/$set.txt" -r requirements/test.txt --editable .
   export VIRTUAL_ENV=$VENVS/vllm-$version
   export PATH=$VIRTUAL_ENV/bin:$PATH

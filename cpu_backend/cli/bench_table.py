@@ -5,7 +5,7 @@ from statistics import median
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * width for width in widths]
     lines = (" | ".join(map(str.ljust, row, widths)) for row in (header, rule, *rows))
     return "\n".join(f"| {line} |" for line in lines)
