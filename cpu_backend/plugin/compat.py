@@ -141,6 +141,28 @@ def on_model_created(prepare: Callable[[torch.nn.Module], None]) -> AbstractCont
     return _replaced(BaseModelLoader, "create_model", create_and_prepare)
 
 
+def one_gloo_connection() -> AbstractContextManager[None]:
+    """Inside, the new process groups of a lone rank all use the connection of its world group.
+
+    vLLM makes a dozen gloo groups even for one rank, and names their backend itself. Each has a
+    thread that wakes 100 times a second and preempts the kernels' threads.
+    """
+    distributed, name = torch.distributed, "shared_gloo"
+    new_group = distributed.new_group
+
+    def world_connection(*_: Any) -> Any:
+        return distributed.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+
+    def new_shared_group(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        if distributed.get_world_size() == 1:
+            backend = name
+            if name not in distributed.Backend.backend_list:
+                distributed.Backend.register_backend(name, world_connection, devices=["cpu"])
+        return new_group(*args, backend=backend, **kwargs)
+
+    return _replaced(distributed, "new_group", new_shared_group)
+
+
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
     original = getattr(owner, name)

@@ -6,6 +6,7 @@ from cpu_backend.kernels import native
 from cpu_backend.plugin import attention, resources, unsupported
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
+_TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -33,5 +34,8 @@ def check_and_update(config: VllmConfig) -> None:
         return
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = attention.DEFAULT_BLOCK_SIZE
+    if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
+        # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
+        config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
     native.load()
     resources.check(config)

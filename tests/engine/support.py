@@ -135,8 +135,9 @@ def reference_logprobs(
     results = []
     for generation in generations:
         tokens = torch.tensor(generation.tokens)
+        context = torch.tensor([generation.prompt + generation.tokens[:-1]])
         with torch.inference_mode():
-            logits = reference(torch.tensor([generation.prompt + generation.tokens[:-1]])).logits
+            logits = reference(context, logits_to_keep=len(tokens)).logits
         logprobs = logits[0, -len(tokens) :].float().log_softmax(-1)
         results.append(logprobs[torch.arange(len(tokens)), tokens])
     return results

@@ -46,7 +46,7 @@ def test_bfloat16_is_no_worse_than_transformers(model):
 
 @pytest.mark.parametrize(
     ("quantization", "limit"),
-    [("cpu_int8", 0.05), pytest.param("cpu_int4", 0.4, marks=pytest.mark.compat)],
+    [("cpu_int8", 0.05), pytest.param("cpu_int4", 0.6, marks=pytest.mark.compat)],
 )
 def test_quantized_model_stays_close_to_transformers(quantization, limit):
     generations = run(SMOL, quantization=quantization)

@@ -1,5 +1,8 @@
 """How weights get from a checkpoint into memory, and what is said of a bad checkpoint."""
 
+import importlib
+
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear
 from tests.engine.support import (
+    SMOL,
     engine,
     errors,
     generate,
@@ -30,37 +34,75 @@ def setting(name, value):
     return lambda weights: weights[name].view(-1)[5].fill_(value)
 
 
+def without(name):
+    return lambda weights: weights.pop(name)
+
+
+def as_float8(weights):
+    weights[DOWN] = weights[DOWN].to(torch.float8_e4m3fn)
+
+
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "quantization", "message"),
     [
-        (setting(DOWN, torch.nan), "layers.1.mlp.down_proj.weight holds NaN or infinite"),
-        (setting("lm_head.weight", -torch.inf), "lm_head.weight holds NaN or infinite"),
-        (setting("model.norm.weight", torch.nan), "model.norm.weight holds NaN or infinite"),
-        (lambda weights: weights.pop(DOWN), "lacks all or part of model.layers.1.mlp.down_proj"),
-        (lambda weights: weights.pop(DOWN.replace("down", "up")), "lacks .*gate_up_proj"),
-        (
-            lambda weights: weights.update({DOWN: weights[DOWN].to(torch.float8_e4m3fn)}),
-            "float8_e4m3fn, so it is already quantized",
-        ),
+        (setting(DOWN, torch.nan), "cpu_int4", "layers.1.mlp.down_proj.weight holds NaN or inf"),
+        (setting("lm_head.weight", -torch.inf), "cpu_int8", "lm_head.weight holds NaN or inf"),
+        (setting("model.norm.weight", torch.nan), None, "model.norm.weight holds NaN or inf"),
+        (without(DOWN), None, "lacks all or part of model.layers.1.mlp.down_proj"),
+        (without(DOWN.replace("down", "up")), None, "(lacks|not initialized).*gate_up_proj"),
+        (without("model.norm.weight"), "cpu_int8", "not initialized from checkpoint.*model.norm"),
+        (as_float8, "cpu_int4", "float8_e4m3fn, so it is already quantized"),
     ],
-    ids=["nan", "inf in the head", "nan in a norm", "missing", "half missing", "float8"],
+    ids=["nan", "inf head", "nan norm", "missing", "half missing", "missing norm", "float8"],
 )
-def test_a_bad_checkpoint_is_refused(tmp_path, edit, message):
+def test_a_bad_checkpoint_is_refused(tmp_path, edit, quantization, message):
     model = edited_model(tmp_path, edit)
     with (
-        pytest.raises(Refusal, match=message),
-        engine(model, skip_tokenizer_init=True, quantization="cpu_int4"),
+        pytest.raises((Refusal, ValueError), match=message),
+        engine(model, skip_tokenizer_init=True, quantization=quantization),
     ):
         pass
 
 
 @pytest.mark.compat
-def test_quantizing_odd_shapes_and_zero_weights(tmp_path, capfd):
-    model = edited_model(tmp_path, lambda weights: weights[DOWN].zero_(), intermediate_size=203)
-    with engine(model, skip_tokenizer_init=True, quantization="cpu_int8") as llm:
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_model_is_transformers_on_rounded_weights(tmp_path, capfd, bits):
+    """With the weights' rounding taken out, only the activations' is left: far less at 4 bits."""
+
+    def zero(weights):
+        weights[DOWN][:, :64] = 0
+
+    def round_weights(weights):
+        zero(weights)
+        for name, weight in weights.items():
+            if weight.ndim == 2:
+                packed = linear.pack(weight, bits if "layers" in name else 8)
+                weights[name] = linear.embedding(torch.arange(len(weight)), packed, weight.dtype)
+
+    model = edited_model(tmp_path / "plain", zero, intermediate_size=203)
+    rounded = edited_model(tmp_path / "rounded", round_weights, intermediate_size=203)
+    with engine(model, skip_tokenizer_init=True, quantization=f"cpu_int{bits}") as llm:
         generations = generate(llm, token_prompts([3, 40]))
-    assert errors(generations, reference_logprobs(model, generations)).max() < 0.1
-    assert "Quantizing to 8 bits: 100%" in capfd.readouterr().err
+        (stats,) = llm.collective_rpc("weight_stats")
+    assert errors(generations, reference_logprobs(rounded, generations)).mean() < 0.03
+    assert stats["streamed_bytes"] < stats["multiply_adds"] * (bits + 4) / 8
+    assert f"Quantizing to {bits} bits: 100%" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("quantization", "share"), [(None, 1.0), ("cpu_int4", 0.4)])
+def test_only_the_packed_weights_stay_in_memory(quantization, share):
+    def private_bytes():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    checkpoint, slack = 270e6, 150e6
+    importlib.import_module("vllm.model_executor.models.transformers")
+    importlib.import_module("cpu_backend.plugin.worker")
+    before = private_bytes()
+    with engine(
+        SMOL, skip_tokenizer_init=True, quantization=quantization, kv_cache_memory_bytes=1 << 30
+    ):
+        assert private_bytes() - before < share * checkpoint + slack
 
 
 def test_each_matrix_is_packed_before_the_next_is_read(tmp_path):

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from cpu_backend.errors import Refusal
+from cpu_backend.kernels import library
 from cpu_backend.plugin.layers import refusing_gpu_kernels
 from tests.engine.support import inspecting_models_here
 
@@ -93,6 +94,20 @@ def test_a_quantized_checkpoint_is_refused(tmp_path, method, requested):
     hf = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 128}}
     with pytest.raises(Refusal, match=f"already quantized, with {method}.*16- or 32-bit"):
         configure(tmp_path, hf=hf, quantization=requested)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "is missing"), (b"not a library", "cannot be loaded")]
+)
+def test_a_bad_native_library_is_refused(tmp_path, monkeypatch, content, message):
+    path = tmp_path / library.PATH.name
+    if content is not None:
+        path.write_bytes(content)
+    monkeypatch.setattr(library, "PATH", path)
+    library.runtime.cache_clear()
+    library.variant.cache_clear()
+    with pytest.raises(Refusal, match=f"native library.* {message}.*Reinstall"):
+        configure(tmp_path)
 
 
 def test_a_direct_call_of_a_gpu_kernel_is_explained():
