@@ -3,12 +3,9 @@
 import math
 
 import torch
-from hypothesis import settings
 from hypothesis import strategies as st
 
 from cpu_backend.kernels.sampling import Draw, Settings
-
-examples = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 LARGEST = torch.finfo(torch.float32).max
 

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend.kernels.sampling import Draw, Settings
-from tests.sampling.support import cleaned, draw_tokens, examples, kept_tokens, logit_rows
+from tests.kernels.support import examples, threads
+from tests.kernels.support import variant as variant
+from tests.sampling.support import cleaned, draw_tokens, kept_tokens, logit_rows
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -27,14 +29,14 @@ any_float = st.floats(width=32) | st.sampled_from([1e-45, 1e-38, 1.0])
 any_options = st.builds(Settings, any_float, st.integers(), any_float, any_float, st.integers())
 
 
-@examples
+@examples(120)
 @given(logit_rows(ANY_VALUE))
 def test_greedy_takes_the_first_best_token(logits: torch.Tensor) -> None:
     tokens = draw_tokens(logits, [Settings(temperature=0)] * len(logits))
     assert tokens == cleaned(logits).argmax(1).tolist()
 
 
-@examples
+@examples(120)
 @given(logit_rows(), st.lists(usual_options, min_size=4, max_size=4))
 def test_filters_keep_what_a_full_sort_keeps(logits: torch.Tensor, options: list[Settings]) -> None:
     options = options[: len(logits)]
@@ -50,7 +52,7 @@ def test_filters_keep_what_a_full_sort_keeps(logits: torch.Tensor, options: list
         torch.testing.assert_close(processed[kept], row[kept] / each.temperature)
 
 
-@examples
+@examples(120)
 @given(logit_rows(ANY_VALUE), any_options)
 def test_any_values_give_a_possible_token(logits: torch.Tensor, options: Settings) -> None:
     tokens = draw_tokens(logits, [options] * len(logits))
@@ -100,13 +102,13 @@ def test_rounding_noise_rarely_changes_a_seeded_draw() -> None:
     assert sum(before != after for before, after in pairs) <= 2
 
 
-@pytest.mark.parametrize("threads", [1, 3, 16], indirect=True)
-@pytest.mark.usefixtures("threads")
-def test_a_row_depends_on_neither_neighbours_nor_threads() -> None:
+@pytest.mark.parametrize("team_size", [1, 3, 16])
+def test_a_row_depends_on_neither_neighbours_nor_threads(team_size: int) -> None:
     logits = 2 * torch.randn(33, 9001, generator=torch.Generator().manual_seed(0))
     options = [Settings(top_k=row % 3 * 50, top_p=1 - row % 2 / 9, seed=row) for row in range(33)]
     alone = [draw_tokens(row[None], [each])[0] for row, each in zip(logits, options, strict=True)]
-    assert draw_tokens(logits, options) == alone
+    with threads([0] * team_size):
+        assert draw_tokens(logits, options) == alone
 
 
 def test_one_draw_follows_changing_logits_and_buffers() -> None:

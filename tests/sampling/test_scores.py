@@ -8,21 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend.kernels import sampling
-from tests.sampling.support import cleaned, examples, logit_rows
+from tests.kernels.support import examples
+from tests.kernels.support import variant as variant
+from tests.sampling.support import cleaned, logit_rows
 
 pytestmark = pytest.mark.usefixtures("variant")
 
 any_rows = logit_rows((-math.inf, math.nan, math.inf))
 
 
-@examples
+@examples(120)
 @given(any_rows, st.sampled_from([0, 1, 2, 20, 700, 10**6]))
 def test_top_tokens_match_a_stable_sort(logits: torch.Tensor, count: int) -> None:
     expected = cleaned(logits).argsort(dim=1, descending=True, stable=True)[:, :count]
     assert torch.equal(sampling.top_tokens(logits, expected.shape[1]), expected.int())
 
 
-@examples
+@examples(120)
 @given(any_rows, st.integers(1, 9), st.booleans())
 def test_scores_and_ranks(logits: torch.Tensor, count: int, normalize: bool) -> None:
     generator = torch.Generator().manual_seed(count)
@@ -37,7 +39,7 @@ def test_scores_and_ranks(logits: torch.Tensor, count: int, normalize: bool) -> 
     assert torch.equal(ranks, (values >= values.gather(1, tokens[:, :1])).sum(1).int())
 
 
-@examples
+@examples(120)
 @given(logit_rows(()), st.integers(-1, 1), st.data())
 def test_masks(logits: torch.Tensor, spare_words: int, data: st.DataObject) -> None:
     rows = data.draw(st.permutations(range(len(logits))))[: data.draw(st.integers(0, 4))]
