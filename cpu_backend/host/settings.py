@@ -30,7 +30,7 @@ _SWITCH = {
 }
 _SIZE = re.compile(r"\+?([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?b?)?")
 _UNIT_BITS = {"k": 10, "m": 20, "g": 30, "t": 40}
-_WORD_PROCESSOR = str.maketrans("‐‑‒–—−“”‘’", "------\"\"''", "\ufeff\u200b")  # noqa: RUF001
+_NOISE = str.maketrans("‐‑‒–—−", "------", "\"'“”‘’\ufeff\u200b")  # noqa: RUF001
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
 
 def _automatic_or(environ: Mapping[str, str], name: str) -> str | None:
     """The value without the quotes, spaces and line ends that env files and web pages leave in."""
-    text = unicodedata.normalize("NFKC", environ.get(name, "")).translate(_WORD_PROCESSOR)
-    value = text.strip().strip("\"'").strip().lower()
+    text = unicodedata.normalize("NFKC", environ.get(name, "")).translate(_NOISE)
+    value = text.strip().lower()
     return None if value in ("", "auto") else value
 
 

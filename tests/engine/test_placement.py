@@ -220,19 +220,11 @@ def test_the_checkpoint_has_the_last_word_on_its_size(tiny, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
-def test_data_parallel_replicas_get_different_cpus():
-    with server(SMOL, "--data-parallel-size", "2", "--api-server-count", "1") as running:
-        complete(running)
-        first, second = ({c for m in masks(p.pid).values() for c in m} for p in engines(running))
-        assert first.isdisjoint(second)
-
-
-@pytest.mark.full
-@pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
-def test_tensor_parallel_ranks_get_different_cpus():
-    with server(GPT2, "--tensor-parallel-size", "2") as running:
-        workers = [child for child in engines(running)[0].children() if "Worker" in child.name()]
-        first, second = ({c for m in masks(p.pid).values() for c in m} for p in workers)
+@pytest.mark.parametrize("flag", ["--data-parallel-size", "--tensor-parallel-size"])
+def test_two_ranks_get_different_cpus(flag):
+    with server(GPT2, flag, "2", "--api-server-count", "1") as running:
+        workers = re.findall(r"pid=(\d+)\).* Rank \d+: \d+ thread", running.log())
+        first, second = ({cpu for mask in masks(pid).values() for cpu in mask} for pid in workers)
         assert first.isdisjoint(second)
 
 
