@@ -70,8 +70,8 @@ def _node_shares(
     """A rank with n nodes claims 1/n of each. A node of unknown size counts as an average one."""
     claims: defaultdict[int, Fraction] = defaultdict(Fraction)
     for own in nodes:
-        for node in own:
-            claims[node] += Fraction(1, len(own))
+        for node_id in own:
+            claims[node_id] += Fraction(1, len(own))
     count = sum(node.has_memory for node in machine.nodes)
     sizes = {}
     for node in machine.nodes:
