@@ -88,7 +88,7 @@ def _linear(
     prepared = x.new_empty((rows.shape[0], row_bytes), dtype=torch.uint8)
     out = x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
     native.launch(
-        Op("prepare", (rows, prepared), matrix),
+        Op("prepare", (rows, prepared, packed), matrix),
         Op("matmul", (out.view(-1, outputs), prepared, packed, bias), matrix),
     )
     return out

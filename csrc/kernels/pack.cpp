@@ -1,4 +1,5 @@
 // Packs a weight matrix into panels, and reads rows of it back for a tied embedding.
+#include "kernels/equalize.h"
 #include "kernels/quantize.h"
 
 namespace cb {
@@ -13,8 +14,7 @@ void check_sizes(Op& op) {
 void run_sizes(const Op& op, Team&, int64_t begin, int64_t end) {
   const Matrix matrix(op);
   for (int64_t row = begin; row < end; ++row)
-    store_as(op.tensors[0].row(row),
-             std::array<int64_t, 2>{matrix.panels() * matrix.panel_bytes(), matrix.row_bytes()});
+    store_as(op.tensors[0].row(row), std::array<int64_t, 2>{matrix.bytes(), matrix.row_bytes()});
 }
 
 enum { kPacked, kWeight };
@@ -34,13 +34,16 @@ void pack_floats(const Tensor& weight, int64_t first, int outputs, T* panel) {
 
 // Fills one half of a panel. Returns false if a weight is not finite.
 template <class Form>
-bool pack_integers(const Tensor& weight, int64_t first, int half, char* panel, Team& team) {
+bool pack_integers(const Tensor& weight, const float* input_scales, int64_t first, int half,
+                   char* panel, Team& team) {
   const int64_t inputs = weight.width(), padded = round_up(inputs, Form::kGroup);
   float* across = team.scratch<float>(padded * kLanes + inputs);
   std::fill_n(across, padded * kLanes, 0.f);
+  float* row = across + padded * kLanes;
   for (int lane = 0; lane < std::min<int64_t>(kLanes, weight.shape[0] - first); ++lane) {
-    const float* row =
-        read_line(weight.dtype, weight.row(first + lane), inputs, across + padded * kLanes);
+    map(
+        inputs, [](F value, F scale) { return value / scale; }, row,
+        read_line(weight.dtype, weight.row(first + lane), inputs, row), input_scales);
     for (int64_t k = 0; k < inputs; ++k) across[k * kLanes + lane] = row[k];
   }
   F peak = {};
@@ -68,7 +71,7 @@ bool pack_integers(const Tensor& weight, int64_t first, int half, char* panel, T
 void check_pack(Op& op) {
   const Matrix matrix(op);
   matrix.check_packed(op, kPacked);
-  const unsigned dtypes = matrix.format >= Format::int8 ? kFloats : only(Dtype(matrix.format));
+  const unsigned dtypes = matrix.quantized() ? kFloats : only(Dtype(matrix.format));
   const Tensor& weight = op.need_lines(kWeight, "the weight", dtypes, 2);
   op.require(weight.shape[0] == matrix.outputs && weight.width() == matrix.inputs,
              "the weight must be [outputs, inputs]");
@@ -78,6 +81,8 @@ void check_pack(Op& op) {
 void run_pack(const Op& op, Team& team) {
   const Matrix matrix(op);
   const Tensor& weight = op.tensors[kWeight];
+  float* input_scales = matrix.input_scales(op.tensors[kPacked]);
+  if (matrix.quantized()) choose_input_scales(weight, input_scales, team);
   matrix.visit([&](auto form) {
     using Form = decltype(form);
     team.for_each(matrix.panels(), [&](int64_t p) {
@@ -85,7 +90,8 @@ void run_pack(const Op& op, Team& team) {
       std::memset(panel, 0, matrix.panel_bytes());
       if constexpr (Form::kQuantized) {
         for (int half = 0; half < 2; ++half)
-          if (!pack_integers<Form>(weight, p * kPanel + half * kLanes, half, panel, team))
+          if (!pack_integers<Form>(weight, input_scales, p * kPanel + half * kLanes, half, panel,
+                                   team))
             team.fail("a weight that holds NaN or infinity cannot be quantized");
       } else {
         pack_floats(weight, p * kPanel, std::min<int64_t>(kPanel, matrix.outputs - p * kPanel),
@@ -140,6 +146,10 @@ void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
     float* to = line_target(out.dtype, out.row(row), spare);
     matrix.visit(
         [&](auto form) { unpack_row<decltype(form)>(panel, id % kPanel, matrix.inputs, to); });
+    if (matrix.quantized())
+      map(
+          matrix.inputs, [](F value, F scale) { return value * scale; }, to, to,
+          matrix.input_scales(op.tensors[kTable]));
     write_line(out.dtype, out.row(row), matrix.inputs, to);
   }
 }

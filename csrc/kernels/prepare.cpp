@@ -5,7 +5,7 @@
 namespace cb {
 namespace {
 
-enum { kX, kPrepared };
+enum { kX, kPrepared, kPacked };
 
 template <class Form>
 CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) {
@@ -35,7 +35,7 @@ CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) 
 
 void check(Op& op) {
   const Matrix matrix(op);
-  matrix.check(op);
+  matrix.check_packed(op, kPacked);
   const Tensor& x = op.need_lines(kX, "x", kFloats, 2);
   op.require(x.width() == matrix.inputs, "x must be as wide as the weight has inputs");
   matrix.check_prepared(op, kPrepared, x.shape[0]);
@@ -45,11 +45,17 @@ void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor& x = op.tensors[kX];
   const int64_t width = x.width();
   float* spare = team.scratch<float>(width);
-  Matrix(op).visit([&](auto form) {
+  const Matrix matrix(op);
+  const float* scales = matrix.input_scales(op.tensors[kPacked]);
+  matrix.visit([&](auto form) {
     using Form = decltype(form);
     for (int64_t row = begin; row < end; ++row) {
       const RowBlock<typename Form::Run> block(op.tensors[kPrepared], row / kRowBlock);
       const float* in = read_line(x.dtype, x.row(row), width, spare);
+      if (Form::kQuantized) {
+        map(width, [](F value, F scale) { return value * scale; }, spare, in, scales);
+        in = spare;
+      }
       auto* to = block.runs + row % kRowBlock;
       for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
         if constexpr (!Form::kQuantized)

@@ -33,7 +33,8 @@ struct FloatFormat {
 };
 
 // A quantized panel is a float32 scale per output, and then Groups. A weight is
-//   output scale * group scale * (code - zero point).
+//   input scale * output scale * group scale * (code - zero point).
+// The input scales follow the last panel, and are applied to the activations.
 template <int Bits, int GroupSize, class DotProduct>
 struct IntegerFormat {
   using Dot = DotProduct;
@@ -96,6 +97,11 @@ struct Matrix {
   int64_t panel_bytes() const {
     return visit([&](auto f) { return f.panel_bytes(inputs); });
   }
+  bool quantized() const { return format >= Format::int8; }
+  int64_t bytes() const { return panels() * panel_bytes() + quantized() * inputs * sizeof(float); }
+  float* input_scales(const Tensor& packed) const {
+    return reinterpret_cast<float*>(packed.data + panels() * panel_bytes());
+  }
   // Of prepared activations.
   int64_t row_bytes() const {
     return visit([&](auto f) {
@@ -111,7 +117,7 @@ struct Matrix {
   void check_packed(const Op& op, int i) const {
     check(op);
     const Tensor& packed = op.need_lines(i, "the packed weight", only(Dtype::u8), 1);
-    op.require(packed.width() == panels() * panel_bytes() && uintptr_t(packed.data) % 4 == 0,
+    op.require(packed.width() == bytes() && uintptr_t(packed.data) % 4 == 0,
                "the weight was packed for another shape, format or kernel variant");
   }
   void check_prepared(const Op& op, int i, int64_t rows) const {

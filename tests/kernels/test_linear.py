@@ -52,6 +52,17 @@ def test_quantization_error_on_normal_weights(bits, limit):
     assert (unpacked(linear.pack(weight, bits)) - weight).std() < limit
 
 
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.015), (4, 0.1)])
+def test_inputs_with_large_activations_and_small_weights_stay_accurate(bits, limit):
+    # Trained models have such inputs. On one grid with the others, the 4-bit error is over 0.4.
+    torch.manual_seed(0)
+    weight, x = torch.randn(256, 512), torch.randn(20, 512)
+    weight[:, ::37] /= 30
+    x[:, ::37] *= 30
+    exact = x @ weight.T
+    assert (linear.linear(x, linear.pack(weight, bits)) - exact).std() < limit * exact.std()
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("m", [1, 9])
 @pytest.mark.parametrize(("w", "a"), [(1, 1), (1, -1), (-1, 1), (-1, -1)])
