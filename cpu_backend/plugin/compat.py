@@ -153,12 +153,12 @@ def one_gloo_connection() -> AbstractContextManager[None]:
     def world_connection(*_: Any) -> Any:
         return distributed.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
 
-    def new_shared_group(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+    def new_shared_group(*args: Any, **kwargs: Any) -> Any:
         if distributed.get_world_size() == 1:
-            backend = name
+            kwargs["backend"] = name
             if name not in distributed.Backend.backend_list:
                 distributed.Backend.register_backend(name, world_connection, devices=["cpu"])
-        return new_group(*args, backend=backend, **kwargs)
+        return new_group(*args, **kwargs)
 
     return _replaced(distributed, "new_group", new_shared_group)
 

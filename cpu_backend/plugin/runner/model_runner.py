@@ -25,6 +25,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     vLLM keeps loading, the KV cache, the request tables and the eager forward pass.
     """
 
+    execute_model_state: Any
+    prompt_logprobs_worker: Any
     _recording: Recording | None = None
     # What execute_model leaves for sample_tokens: hidden states or, from a decode, logits.
     _hidden: torch.Tensor | None = None
@@ -129,7 +131,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def shutdown(self) -> None:
         # These hold the weights and the KV cache.
         self._recording = self._hidden = self._logits = None
-        vars(self).pop("prompt_logprobs_worker", None)
+        self.prompt_logprobs_worker = None
         super().shutdown()
 
     # The base class's eager step calls the methods below. Its own need vLLM's CPU kernels.
