@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def main() -> None:
     if not words or (words[0].startswith("--") and words[0] != "--help"):
         words.insert(0, "speed")
     options = _parser().parse_args(words)
+    # Unwinding stops the engine and the server, which would otherwise outlive this process.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if options.command == "chart":
             chart.draw(json.loads(options.report.read_text()), options.picture)
