@@ -62,12 +62,12 @@ class AttentionTile {
       int row = 0;
       while (rows_[row].position < start) ++row;
       const int64_t panels = ceil_div(to, kPanel);
+      // Each product fetches what the next one reads: these values, and then the next keys.
       multiply_panels(count_ - row, panels, queries_ + row * stride_, stride_,
                       cache_.keys(page, token), cache_.head_size * kPanel, cache_.head_size,
-                      scores_ + row * kSpan, kSpan, false,
-                      cache_.keys(next, later % cache_.block_size));
+                      scores_ + row * kSpan, kSpan, false, cache_.values(page, token));
       for (int r = row; r < count_; ++r) weigh(r, start, panels * kPanel, from, to);
-      add_values(row, page, token, from, to, cache_.values(next, later % cache_.block_size));
+      add_values(row, page, token, from, to, cache_.keys(next, later % cache_.block_size));
     }
   }
 
