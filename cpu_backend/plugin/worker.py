@@ -23,13 +23,14 @@ class CPUWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         self.resources = resources.RankResources(self.vllm_config, self.local_rank)
-        init_worker_distributed_environment(
-            self.vllm_config,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            current_platform.dist_backend,
-        )
+        with compat.one_gloo_connection():
+            init_worker_distributed_environment(
+                self.vllm_config,
+                self.rank,
+                self.distributed_init_method,
+                self.local_rank,
+                current_platform.dist_backend,
+            )
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
         self.resources.bind()
@@ -56,12 +57,16 @@ class CPUWorker(Worker):
         self.resources.restore_threads()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
-    @inert_accelerator()
     def execute_model(self, scheduler_output: Any) -> Any:
-        self.resources.restore_threads()
-        if self._steps_alone():
+        alone = self._steps_alone()
+        # The guards below cost 0.2 ms with cold caches, which a small model's decode would feel.
+        if alone and not scheduler_output.scheduled_new_reqs and self.model_runner.replays:
             return self.model_runner.execute_model(scheduler_output)
-        return super().execute_model(scheduler_output)
+        self.resources.restore_threads()
+        with inert_accelerator():
+            if alone:
+                return self.model_runner.execute_model(scheduler_output)
+            return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._steps_alone():

@@ -65,6 +65,10 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             # That step left one token per row and no cache slots, so any part of it is valid too.
             self._recording = record(self)
 
+    @property
+    def replays(self) -> bool:
+        return self._recording is not None
+
     def execute_model(
         self, step: SchedulerOutput, intermediate_tensors: Any = None, **dummy_run: Any
     ) -> Any:
