@@ -26,9 +26,11 @@ class BuildNative(Command):
 
     def run(self) -> None:
         native = runpy.run_path(str(ROOT / "csrc" / "build.py"))
-        root = ROOT if self.inplace or self.editable_mode else Path(self.build_lib).resolve()
+        root, objects = Path(self.build_lib).resolve(), Path(self.build_temp).resolve()
+        if self.inplace or self.editable_mode:
+            root, objects = ROOT, ROOT / "build" / "objects"  # Shared with csrc/build.py.
         try:
-            self.built = native["build"](root / PACKAGE, Path(self.build_temp).resolve())
+            self.built = native["build"](root / PACKAGE, objects)
         except native["BuildError"] as error:
             raise SystemExit(f"error: {error}") from None
 
