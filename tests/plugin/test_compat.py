@@ -9,6 +9,7 @@ import pytest
 import torch
 from vllm import envs
 from vllm.config import SchedulerConfig
+from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import Platform
@@ -57,3 +58,7 @@ def test_the_unquantized_method_is_still_not_pluggable():
 
 def test_a_vllm_that_lets_tokens_without_embeddings_through_is_still_supported():
     assert (0, 34) in compat.SUPPORTED_VLLM
+
+
+def test_vllm_still_names_gloo_itself_for_each_group():
+    assert 'backend="gloo"' in inspect.getsource(GroupCoordinator.__init__)
