@@ -53,8 +53,8 @@ class Remote:
 def start(model: str, flags: Sequence[str], isa: str = "native") -> Iterator[Remote]:
     say(f"Starting vLLM: {model} {' '.join(flags)}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        remote = Remote(pool, pool.submit(_open, model, flags, isa).result())
         try:
+            remote = Remote(pool, pool.submit(_open, model, flags, isa).result())
             remote.call(Engine.run, WARM_UP)
             yield remote
         finally:
