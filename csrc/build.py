@@ -103,7 +103,11 @@ def find_compiler(objects: Path, extra_flags: Sequence[str]) -> Compiler:
 
 
 def build(
-    output: Path, objects: Path, extra_flags: Sequence[str] = (), with_tests: bool = False
+    output: Path,
+    objects: Path,
+    extra_flags: Sequence[str] = (),
+    with_tests: bool = False,
+    only: Sequence[str] = (),
 ) -> list[Path]:
     """Builds the libraries into `output`, and returns their paths."""
     output.mkdir(parents=True, exist_ok=True)
@@ -115,7 +119,7 @@ def build(
         triple = compiler.run("-dumpmachine")
         parts: dict[str, tuple[str, list[str]]] = {RUNTIME: ("runtime", [])}
         for name, (machine, flags) in VARIANTS.items():
-            if triple.startswith(machine):
+            if triple.startswith(machine) and (not only or name in (*only, "generic")):
                 header = f'-DCB_SIMD_HEADER="simd/{name}.h"'
                 parts[f"libcpu_backend_{name}.so"] = ("kernels", [*flags, header])
         if with_tests:
@@ -140,10 +144,15 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=SOURCE.parent / "cpu_backend" / "kernels")
     parser.add_argument("--flags", default="", help="more compiler flags")
     parser.add_argument("--tests", action="store_true", help="also build the native tests")
+    parser.add_argument("--variants", default="", help="build only generic and these: a,b")
     arguments = parser.parse_args()
+    only = [name for name in arguments.variants.split(",") if name]
+    if unknown := set(only) - set(VARIANTS):
+        parser.error(f"no variant is named {min(unknown)}. Choose among {', '.join(VARIANTS)}.")
+    flags = shlex.split(arguments.flags)
     objects = SOURCE.parent / "build" / "objects"
     try:
-        build(arguments.output.resolve(), objects, shlex.split(arguments.flags), arguments.tests)
+        build(arguments.output.resolve(), objects, flags, arguments.tests, only)
     except BuildError as error:
         sys.exit(str(error))
 

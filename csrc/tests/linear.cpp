@@ -1,0 +1,180 @@
+// Packing, embedding look-ups and matrix products, in every weight format.
+#include <cmath>
+
+#include "tests/harness.h"
+
+namespace cb::test {
+namespace {
+
+enum Format { kF32, kBf16, kF16, kInt8, kInt4 };
+constexpr Format kFormats[] = {kF32, kBf16, kF16, kInt8, kInt4};
+
+Dtype source_type(Format format) { return format < kInt8 ? Dtype(format) : Dtype::bf16; }
+
+class Linear {
+ public:
+  Linear(Format format, const Array& weight)
+      : outputs(weight.shape[0]),
+        inputs(weight.width()),
+        ints_{format, outputs, inputs},
+        packed_(Dtype::u8, {size(0)}) {
+    run(op("pack", {packed_, weight}, ints_));
+  }
+
+  // The weights as they are held.
+  std::vector<double> unpacked() const {
+    Array ids(Dtype::i64, {outputs}), rows(Dtype::f32, {outputs, inputs});
+    for (int64_t i = 0; i < outputs; ++i) ids.set(i, i);
+    run(look_up(rows, ids));
+    return rows.values();
+  }
+
+  Op look_up(const Array& out, const Array& ids) const {
+    return op("embedding", {out, ids, packed_}, ints_);
+  }
+
+  Array times(const Tensor& x, const Tensor& bias = {}, Dtype type = Dtype::f32) const {
+    Array prepared(Dtype::u8, {x.shape[0], size(1)}), out(type, {x.shape[0], outputs});
+    run({op("prepare", {x, prepared}, ints_), op("matmul", {out, prepared, packed_, bias}, ints_)});
+    return out;
+  }
+
+  const int64_t outputs, inputs;
+
+ private:
+  int64_t size(int which) const {
+    Array sizes(Dtype::i64, {1, 2});
+    run(op("packed_sizes", {sizes}, ints_));
+    return sizes[which];
+  }
+
+  std::vector<int64_t> ints_;
+  Array packed_;
+};
+
+// `tolerance` is a share of the root of the sum of the squared terms: how random errors add up.
+void expect_product(const Linear& linear, const Array& x, double tolerance,
+                    const Array* bias = nullptr, Dtype type = Dtype::f32) {
+  const Array out = linear.times(x, bias ? Tensor(*bias) : Tensor{}, type);
+  const std::vector<double> w = linear.unpacked(), a = x.values();
+  for (int64_t i = 0; i < out.numel(); ++i) {
+    const double* row = &a[i / linear.outputs * linear.inputs];
+    const double* column = &w[i % linear.outputs * linear.inputs];
+    double sum = bias ? (*bias)[i % linear.outputs] : 0, squares = 0;
+    for (int64_t k = 0; k < linear.inputs; ++k) {
+      const double term = row[k] * column[k];
+      sum += term, squares += term * term;
+    }
+    expect_element(out, i, sum, tolerance * std::sqrt(squares));
+  }
+}
+
+// Values that no variant's rounding changes: 0 or plus or minus one size for each 64 inputs.
+Array exact_activations(Dtype type, int64_t rows, int64_t inputs) {
+  Array x(type, {rows, inputs});
+  for (int64_t i = 0; i < rows * inputs; ++i)
+    x.set(i, (int(uniform() * 3) - 1) * (1 + (i / inputs + i % inputs / 64) % 5 * 0.75));
+  return x;
+}
+
+const Test packing("packed weights are exact, or as near as their bits allow", [] {
+  for (Format format : kFormats) {
+    describe("format", {format});
+    const Array weight = Array::random(source_type(format), {37, 301});
+    const std::vector<double> held = Linear(format, weight).unpacked();
+    const double step = format == kInt4 ? 2. / 15 : format == kInt8 ? 1. / 127 : 0;
+    double squares = 0;
+    for (size_t i = 0; i < held.size(); ++i) {
+      expect_near(held[i], weight[i], 1.5 * step, i);
+      squares += std::pow(held[i] - weight[i], 2);
+    }
+    expect(squares / held.size() <= step * step / 12, "the error is below that of plain rounding");
+  }
+});
+
+const Test tiles("products are right for every height of tile", [] {
+  for (Format format : kFormats) {
+    const Linear linear(format, Array::random(source_type(format), {35, 69}));
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 33, 55, 101}) {
+      describe("format, rows", {format, rows});
+      expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs), 2e-5);
+    }
+  }
+});
+
+const Test shapes("products are right for wide, deep and tiny weights, with a bias", [] {
+  const int64_t cases[][3] = {{1, 545, 33}, {2, 545, 7},  {3, 300, 9}, {19, 290, 8},
+                              {1, 9, 833},  {35, 5, 545}, {2, 1, 1}};
+  int turn = 0;
+  for (Format format : kFormats)
+    for (const auto& [rows, outputs, inputs] : cases) {
+      describe("format, rows, outputs, inputs", {format, rows, outputs, inputs});
+      const Dtype type = kFloatTypes[turn++ % 3];
+      const Array bias = Array::random(type, {outputs});
+      Array x = exact_activations(type, rows, inputs);
+      // One thread takes the most panels at a time.
+      with_threads(1, [&] {
+        const Linear linear(format, Array::random(source_type(format), {outputs, inputs}));
+        expect_product(linear, x, 1e-4, &bias, type);
+      });
+    }
+});
+
+const Test rounding("activations are rounded no more than the format allows", [] {
+  // Only bfloat16 weights may have their activations rounded to bfloat16.
+  constexpr double kTolerances[] = {1e-5, 1e-2, 1e-5, 3e-2, 3e-2};
+  for (Format format : kFormats)
+    for (int rows : {1, 34}) {
+      describe("format, rows", {format, rows});
+      const Linear linear(format, Array::random(source_type(format), {20, 160}));
+      expect_product(linear, Array::random(Dtype::f32, {rows, 160}), kTolerances[format]);
+    }
+});
+
+const Test extremes("the largest integer sums do not saturate", [] {
+  for (Format format : {kInt8, kInt4})
+    for (int rows : {2, 38}) {
+      describe("format, rows", {format, rows});
+      Array weight(Dtype::f32, {4, 256}), x(Dtype::f32, {rows, 256});
+      // One weight of the other sign in each group sends the rest to the end of their range.
+      for (int64_t i = 0; i < weight.numel(); ++i)
+        weight.set(i, (i / 256 % 2 ? -1 : 1) * (i % 32 ? 1 : -1));
+      for (int64_t i = 0; i < x.numel(); ++i) x.set(i, i / 256 % 2 ? -3 : 3);
+      expect_product(Linear(format, weight), x, 1e-4);
+    }
+});
+
+const Test not_finite("NaN in one row reaches all of that row and no other", [] {
+  for (Format format : kFormats) {
+    describe("format", {format});
+    Array x = Array::random(Dtype::f32, {35, 41});
+    x.set(2 * 41, NAN);
+    const Array out = Linear(format, Array::random(source_type(format), {9, 41})).times(x);
+    for (int64_t i = 0; i < out.numel(); ++i)
+      expect(std::isnan(out[i]) == (i / 9 == 2), "exactly the row with NaN is NaN");
+  }
+});
+
+const Test threads("products do not depend on the number of threads", [] {
+  for (Format format : kFormats) {
+    const Array weight = Array::random(source_type(format), {330, 40});
+    const Array x = Array::random(Dtype::f32, {18, 40});
+    const Array usual = Linear(format, weight).times(x);
+    for (int count : {1, 37}) {
+      describe("format, threads", {format, count});
+      with_threads(count, [&] {
+        expect(Linear(format, weight).times(x).same_bits(usual), "the bits are the same");
+      });
+    }
+  }
+});
+
+const Test bad_ids("an id outside a packed table is rejected", [] {
+  const Linear linear(kBf16, Array::random(Dtype::bf16, {5, 8}));
+  const Array out(Dtype::f32, {1, 8});
+  for (double id : {-1, 5})
+    expect_rejected(linear.look_up(out, Array::of(Dtype::i32, {id})), "outside the table");
+});
+
+}  // namespace
+}  // namespace cb::test
