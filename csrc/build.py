@@ -1,18 +1,20 @@
 """Builds the native libraries: the runtime, and the kernels once per instruction set.
 
 setup.py calls `build`. Run this file to rebuild in place; only what changed is compiled.
+A tuned variant that the compiler cannot compile is left out with a warning.
 """
 
 import argparse
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,15 +22,48 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent
 RUNTIME = "libcpu_backend.so"
 
+# A source file and its own flags.
+Unit = tuple[Path, tuple[str, ...]]
+
 # Contraction is off so that only an explicit fma() fuses, and results do not depend on inlining.
 FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=off"]
 FLAGS += ["-fno-math-errno", "-Wall", "-Wextra", "-Wno-psabi", f"-I{SOURCE}"]
 
-# Variant: the start of the target triples that it is for, and its flags.
+
+@dataclass(frozen=True)
+class Variant:
+    machine: str  # The start of the target triples that it is for.
+    flags: str
+    # A variant that differs from this one only in its products shares the other kernels with it.
+    base: str | None = None
+
+
+AVX2 = "-mavx2 -mfma -mf16c -mtune=haswell"
+AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512"
 VARIANTS = {
-    "generic": ("", []),
-    "avx2": ("x86_64", ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]),
+    "generic": Variant("", ""),
+    "avx2": Variant("x86_64", AVX2),
+    "avx_vnni": Variant("x86_64", f"{AVX2} -mavxvnni", "avx2"),
+    "avx512": Variant("x86_64", AVX512),
+    "avx512_vnni": Variant("x86_64", f"{AVX512} -mavx512vnni", "avx512"),
+    "avx512_bf16": Variant("x86_64", f"{AVX512} -mavx512vnni -mavx512bf16", "avx512"),
+    "amx": Variant("x86_64", f"{AVX512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16", "avx512"),
+    "neon": Variant("aarch64", "-march=armv8-a"),
+    "dotprod": Variant("aarch64", "-march=armv8.2-a+dotprod", "neon"),
+    "i8mm": Variant("aarch64", "-march=armv8.2-a+dotprod+i8mm+bf16", "neon"),
+    "vsx": Variant("powerpc64le", "-mcpu=power8"),
+    "vsx3": Variant("powerpc64le", "-mcpu=power9"),
+    "mma": Variant("powerpc64le", "-mcpu=power10", "vsx3"),
 }
+
+
+@dataclass(frozen=True)
+class Options:
+    flags: Sequence[str] = ()
+    tests: bool = False
+    variants: Sequence[str] = ()  # None named means all that the compiler can build.
+    emulate: bool = False
+
 
 INSTALL_HINT = (
     "Install one with OpenMP (Debian, Ubuntu: apt-get install g++; Fedora, RHEL: dnf install "
@@ -54,7 +89,9 @@ class Compiler:
         return result.stdout
 
     def compile(self, source: Path, flags: Sequence[str]) -> Path:
-        key = hashlib.sha256(repr((self.command, flags, source)).encode()).hexdigest()[:12]
+        program = os.path.realpath(shutil.which(self.command[0]) or self.command[0])
+        recipe = (program, self.command[1:], flags, source)
+        key = hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
         target = self.objects / f"{source.stem}-{key}.o"
         listing = target.with_suffix(".d")
         if not listing.exists() or is_stale(target, dependencies(listing)):
@@ -102,57 +139,103 @@ def find_compiler(objects: Path, extra_flags: Sequence[str]) -> Compiler:
     return compiler
 
 
-def build(
-    output: Path,
-    objects: Path,
-    extra_flags: Sequence[str] = (),
-    with_tests: bool = False,
-    only: Sequence[str] = (),
-) -> list[Path]:
-    """Builds the libraries into `output`, and returns their paths."""
+def includes(source: Path, header: str) -> bool:
+    direct = re.findall(r'^#include "(kernels/.+)"', source.read_text(), re.MULTILINE)
+    return header in direct or any(includes(SOURCE / each, header) for each in direct)
+
+
+def sources(folder: str, flags: Sequence[str] = ()) -> list[Unit]:
+    return [(source, tuple(flags)) for source in sorted((SOURCE / folder).glob("*.cpp"))]
+
+
+def kernel_units(name: str, emulate: bool) -> Iterator[Unit]:
+    for source, _ in sources("kernels"):
+        owner = name if includes(source, "kernels/weights.h") else VARIANTS[name].base or name
+        flags = VARIANTS[owner].flags
+        if emulate and VARIANTS[owner].machine == "x86_64" and owner != "avx2":
+            flags = f"{AVX2} -DCB_EMULATED"
+        yield source, (*flags.split(), f'-DCB_SIMD_HEADER="simd/{owner}.h"')
+
+
+def plan(triple: str, options: Options) -> dict[str, list[Unit]]:
+    """What to compile for each file that is linked, the runtime first."""
+    parts = {RUNTIME: sources("runtime", ["-DCB_EMULATED"] * options.emulate)}
+    if options.emulate:
+        # The model is optimized and not instrumented, whatever the kernels are.
+        parts[RUNTIME] += sources("emulation", [*AVX2.split(), "-O2", "-fno-sanitize=all"])
+    for name, variant in VARIANTS.items():
+        wanted = not options.variants or name in (*options.variants, "generic")
+        if wanted and triple.startswith(variant.machine):
+            parts[library_of(name)] = list(kernel_units(name, options.emulate))
+    if options.tests:
+        parts["native_tests"] = sources("tests")
+    return parts
+
+
+def library_of(variant: str) -> str:
+    return f"libcpu_backend_{variant}.so"
+
+
+def drop(library: Path, error: BuildError) -> Path:
+    """Leaves a note of the reason in the library's place, for `cpu-backend doctor`."""
+    reasons = re.findall(r"[eE]rror: (.+)", str(error))
+    # A compiler that ran out of memory or disk says nothing about what it can compile.
+    if not reasons or re.search("Killed|No space left|out of memory", str(error)):
+        raise error
+    sys.stderr.write(f"warning: {library.name} is left out, because {error}\n")
+    library.unlink(missing_ok=True)
+    note = library.with_suffix(".dropped")
+    note.write_text(reasons[0])
+    return note
+
+
+def build(output: Path, objects: Path, options: Options | None = None) -> list[Path]:
+    """Builds the libraries into `output`, and returns the files that it wrote."""
+    options = options or Options()
+    optional = {library_of(name) for name in VARIANTS.keys() - {"generic", *options.variants}}
     output.mkdir(parents=True, exist_ok=True)
     objects.mkdir(parents=True, exist_ok=True)
     cpus = len(os.sched_getaffinity(0))
+    written = []
     with (objects / "lock").open("w") as lock, ThreadPoolExecutor(cpus) as pool:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        compiler = find_compiler(objects, extra_flags)
-        triple = compiler.run("-dumpmachine")
-        parts: dict[str, tuple[str, list[str]]] = {RUNTIME: ("runtime", [])}
-        for name, (machine, flags) in VARIANTS.items():
-            if triple.startswith(machine) and (not only or name in (*only, "generic")):
-                header = f'-DCB_SIMD_HEADER="simd/{name}.h"'
-                parts[f"libcpu_backend_{name}.so"] = ("kernels", [*flags, header])
-        if with_tests:
-            parts["native_tests"] = ("tests", [])
-        jobs = {
-            name: [
-                pool.submit(compiler.compile, source, flags)
-                for source in sorted((SOURCE / folder).glob("*.cpp"))
-            ]
-            for name, (folder, flags) in parts.items()
-        }
-        for name, futures in jobs.items():
-            inputs = [future.result() for future in futures]
+        compiler = find_compiler(objects, options.flags)
+        parts = plan(compiler.run("-dumpmachine"), options)
+        units = dict.fromkeys(unit for part in parts.values() for unit in part)
+        jobs = {unit: pool.submit(compiler.compile, *unit) for unit in units}
+        for name, part in parts.items():
+            try:
+                inputs = [jobs[unit].result() for unit in part]
+            except BuildError as error:
+                if name not in optional:
+                    pool.shutdown(cancel_futures=True)
+                    raise
+                written.append(drop(output / name, error))
+                continue
             needs = ["-ldl"] if name == RUNTIME else [f"-L{output}", "-lcpu_backend"]
             kind = ["-shared", f"-Wl,-soname,{name}"] if name.endswith(".so") else []
             compiler.link(output / name, inputs, *kind, *needs)
-    return [output / name for name in parts]
+            (output / name).with_suffix(".dropped").unlink(missing_ok=True)
+            written.append(output / name)
+    return written
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=SOURCE.parent / "cpu_backend" / "kernels")
-    parser.add_argument("--flags", default="", help="more compiler flags")
-    parser.add_argument("--tests", action="store_true", help="also build the native tests")
-    parser.add_argument("--variants", default="", help="build only generic and these: a,b")
-    arguments = parser.parse_args()
-    only = [name for name in arguments.variants.split(",") if name]
-    if unknown := set(only) - set(VARIANTS):
+    add = parser.add_argument
+    add("--output", type=Path, default=SOURCE.parent / "cpu_backend" / "kernels")
+    add("--objects", type=Path, default=SOURCE.parent / "build" / "objects")
+    add("--flags", default="", help="more compiler flags")
+    add("--tests", action="store_true", help="also build the native tests")
+    add("--variants", default="", help="build only generic and these, which must compile: a,b")
+    add("--emulate", action="store_true", help="for tests: run all x86 variants on AVX2")
+    given = parser.parse_args()
+    variants = [name for name in given.variants.split(",") if name]
+    if unknown := set(variants) - set(VARIANTS):
         parser.error(f"no variant is named {min(unknown)}. Choose among {', '.join(VARIANTS)}.")
-    flags = shlex.split(arguments.flags)
-    objects = SOURCE.parent / "build" / "objects"
+    options = Options(shlex.split(given.flags), given.tests, variants, given.emulate)
     try:
-        build(arguments.output.resolve(), objects, flags, arguments.tests, only)
+        build(given.output.resolve(), given.objects.resolve(), options)
     except BuildError as error:
         sys.exit(str(error))
 

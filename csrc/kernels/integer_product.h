@@ -10,6 +10,7 @@ template <class Form>
 class IntegerProduct {
   using Dot = typename Form::Dot;
   using Vector = typename Dot::Vector;
+  using Sum = decltype(Dot::multiply(Vector{}, Dot::broadcast(nullptr)));
   using Run = typename Form::Run;
   using Group = typename Form::Group;
   static constexpr int kSteps = Form::kRun / Dot::kDepth, kParts = Form::kPerWord / Dot::kDepth;
@@ -70,25 +71,32 @@ class IntegerProduct {
   template <int Rows, class Source>
   static CB_INLINE void tile(const Run* runs, const Weights& weights, Source&& source,
                              F (*sums)[2]) {
-    Vector dots[Rows][2];
+    Sum dots[Rows][2];
     CB_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Vector w[2] = {source(step, 0), source(step, 1)};
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vector a = Dot::broadcast(runs[r].values + step * Dot::kDepth);
+        const auto a = Dot::broadcast(runs[r].values + step * Dot::kDepth);
         CB_UNROLL
         for (int half = 0; half < 2; ++half)
           dots[r][half] =
               step ? Dot::accumulate(dots[r][half], w[half], a) : Dot::multiply(w[half], a);
       }
     }
+    add_scaled(runs, weights, dots, sums);
+  }
+
+  template <int Rows>
+  static CB_INLINE void add_scaled(const Run* runs, const Weights& weights,
+                                   const Sum (&dots)[Rows][2], F (*sums)[2]) {
     CB_UNROLL
     for (int r = 0; r < Rows; ++r) {
       CB_UNROLL
       for (int half = 0; half < 2; ++half) {
         F dot = Dot::finish(dots[r][half]);
         if (Form::kZeroPoints) dot = fma(weights.zero[half], splat(runs[r].offset), dot);
+        if (kCodeBias<Dot> != 0) dot += runs[r].offset;
         sums[r][half] = fma(dot, weights.scale[half] * runs[r].scale, sums[r][half]);
       }
     }
@@ -107,6 +115,7 @@ class IntegerProduct {
 
   // Unpacks each run of weights once, for all the tiles.
   static void many_rows(int64_t rows, const Run* runs, const Panels panels, F (*sums)[2]) {
+    [[maybe_unused]] const UnitSession<Dot> session;
     for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
       for (int64_t p = 0; p < panels.count; ++p) {
         const Weights weights(panels, p, run);
@@ -115,6 +124,15 @@ class IntegerProduct {
         for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);
         const auto source = [&](int step, int half) { return unpacked[step][half]; };
         int64_t row = 0;
+        if constexpr (kHasUnit<Dot>) {
+          using Unit = typename Dot::Unit;
+          const Unit unit(unpacked);
+          for (; row + Unit::kRows <= rows; row += Unit::kRows) {
+            Sum dots[Unit::kRows][2];
+            unit.multiply(runs[row].values, sizeof(Run), dots);
+            add_scaled(runs + row, weights, dots, sums + p * rows + row);
+          }
+        }
         for (; row + Dot::kTileRows <= rows; row += Dot::kTileRows) {
           // Otherwise the compiler keeps some weights in registers, and spills the sums.
           asm("" : "+m"(unpacked));

@@ -9,6 +9,8 @@ enum { kOut, kPrepared, kPacked, kBias };
 constexpr int64_t kWidth = kMostPanels * kPanel;
 // Smaller takes, where a thread would otherwise have too few to end together with the others.
 constexpr int64_t kLeastTakesPerThread = 4;
+// And where the sums of many rows and wide panels would not stay in L1.
+constexpr size_t kMostSumBytes = 24 << 10;
 
 template <class Form>
 void multiply(const RowBlock<typename Form::Run>& block, const char* first, int64_t panels,
@@ -24,8 +26,13 @@ void multiply(const RowBlock<typename Form::Run>& block, const char* first, int6
       const void* next = first + panels * panel_bytes;
       if (k + Form::kRun < inputs) next = w + Form::kRun * kPanel;
       if (tile_panels(block.rows) > 1) next = reinterpret_cast<const char*>(w) + kStreamAhead;
-      multiply_panels(block.rows, panels, runs->values, Form::kRun, w, panel_bytes / sizeof(T),
-                      std::min<int64_t>(Form::kRun, inputs - k), c, kWidth, k > 0, next);
+      const int64_t depth = Form::padded(std::min<int64_t>(Form::kRun, inputs - k));
+      if constexpr (Form::Unit::kPresent)
+        Form::Unit::multiply(block.rows, panels, runs->values, Form::kRun, w,
+                             panel_bytes / sizeof(T), depth, c, kWidth, k > 0, next);
+      else
+        multiply_panels(block.rows, panels, runs->values, Form::kRun, w, panel_bytes / sizeof(T),
+                        depth, c, kWidth, k > 0, next);
     }
   }
 }
@@ -56,8 +63,9 @@ void check(Op& op) {
 void run(const Op& op, Team& team) {
   const Matrix matrix(op);
   const int64_t panels = matrix.panels(), blocks = ceil_div(op.tensors[kOut].shape[0], kRowBlock);
-  const int64_t take =
-      std::clamp<int64_t>(panels / (team.size() * kLeastTakesPerThread), 1, kMostPanels);
+  const int64_t rows = std::clamp<int64_t>(op.tensors[kOut].shape[0], 1, kRowBlock);
+  const int64_t most = rows * kWidth * sizeof(float) > kMostSumBytes ? 1 : kMostPanels;
+  const int64_t take = std::clamp<int64_t>(panels / (team.size() * kLeastTakesPerThread), 1, most);
   float* c = team.scratch<float>(kRowBlock * kWidth);
   matrix.visit([&](auto form) {
     using Form = decltype(form);

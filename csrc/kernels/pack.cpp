@@ -26,9 +26,8 @@ void pack_floats(const Tensor& weight, int64_t first, int outputs, T* panel) {
   for (int64_t start = 0; start < weight.width(); start += kStretch)
     for (int output = 0; output < outputs; ++output) {
       const T* row = reinterpret_cast<const T*>(weight.row(first + output));
-      T* to = panel + panel_slot<T>(output);
       for (int64_t k = start; k < std::min(start + kStretch, weight.width()); ++k)
-        to[k * kPanel] = row[k];
+        panel[FloatFormat<T>::slot(output, k)] = row[k];
     }
 }
 
@@ -99,8 +98,8 @@ enum { kOut, kIds, kTable };
 
 template <class Form>
 void unpack_row(const char* panel, int output, int64_t inputs, float* to) {
-  const int half = output / kLanes, lane = output % kLanes;
   if constexpr (Form::kQuantized) {
+    const int half = output / kLanes, lane = output % kLanes;
     const auto* group = Form::groups(panel);
     for (int64_t start = 0; start < inputs; start += Form::kGroup, ++group) {
       const U tags = tags_of(group->tags, half);
@@ -113,10 +112,12 @@ void unpack_row(const char* panel, int output, int64_t inputs, float* to) {
       }
     }
   } else {
-    for (int64_t k = 0; k < inputs; ++k) {
-      F halves[2];
-      load_panel(reinterpret_cast<const typename Form::Element*>(panel) + k * kPanel, halves);
-      to[k] = halves[half][lane];
+    const auto* weights = reinterpret_cast<const typename Form::Element*>(panel);
+    for (int64_t k = 0; k < inputs; k += kLanes) {
+      typename Form::Element some[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        some[i] = weights[Form::slot(output, std::min(k + i, inputs - 1))];
+      store_some(to + k, load(some), inputs - k);
     }
   }
 }

@@ -31,6 +31,15 @@ CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) 
   }
   run.scale = peak * (1.f / Form::Dot::kLargest);
   if (Form::kZeroPoints) run.offset = -kZeroStep * reduce_sum(to_float(total));
+  if (constexpr int kBias = kCodeBias<typename Form::Dot>; kBias != 0)
+    run.offset = -kBias * reduce_sum(to_float(total));
+}
+
+template <class Form>
+CB_INLINE void copy(const float* x, int64_t count, typename Form::Run& run) {
+  map(count, same, run.values, x);
+  std::fill(run.values + count, run.values + Form::padded(count),
+            typename Form::Unit::Activation{});
 }
 
 void check(Op& op) {
@@ -53,7 +62,7 @@ void run(const Op& op, Team& team, int64_t begin, int64_t end) {
       auto* to = block.runs + row % kRowBlock;
       for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
         if constexpr (!Form::kQuantized)
-          map(std::min<int64_t>(Form::kRun, width - k), same, to->values, in + k);
+          copy<Form>(in + k, std::min<int64_t>(Form::kRun, width - k), *to);
         else if (width - k >= Form::kRun)
           quantize<Form>(in + k, Form::kRun, *to);
         else

@@ -1,7 +1,7 @@
 // The layouts of packed weights, and of the activations that are multiplied by them.
 #pragma once
 
-#include "kernels/panel.h"
+#include "kernels/unit.h"
 
 namespace cb {
 
@@ -22,14 +22,24 @@ constexpr int64_t kStreamAhead = 512;
 template <class T>
 struct FloatFormat {
   using Element = T;
+  using Unit = FloatUnit<T>;
   static constexpr bool kQuantized = false;
   // A run of a panel (8 KiB in 16 bits) stays in L1 while all the rows pass it.
   static constexpr int kRun = 256;
   struct Run {
-    float values[kRun];
+    typename Unit::Activation values[kRun];
   };
 
-  static int64_t panel_bytes(int64_t inputs) { return round_up(inputs * kPanel * sizeof(T), 64); }
+  static int64_t padded(int64_t inputs) { return round_up(inputs, Unit::kPadding); }
+  static int64_t panel_bytes(int64_t inputs) {
+    return round_up(padded(inputs) * kPanel * sizeof(T), 64);
+  }
+  // Where in its panel a weight lies.
+  static int64_t slot(int output, int64_t input) {
+    constexpr int kDepth = Unit::kDepth;
+    if (kDepth == 1) return input * kPanel + panel_slot<T>(output);
+    return (input / kDepth * kPanel + output) * kDepth + input % kDepth;
+  }
 };
 
 // A quantized panel is a float32 scale per output, and then Groups. A weight is
@@ -49,7 +59,7 @@ struct IntegerFormat {
   struct Run {
     typename Dot::Activation values[kRun];
     float scale;
-    float offset;  // What each step of a zero point adds to the integer product.
+    float offset;  // What each step of a zero point, or undoing kCodeBias, adds to the product.
   };
 
   static constexpr int64_t kHeader = kPanel * sizeof(float);

@@ -7,6 +7,7 @@
 #include <exception>
 
 #include "runtime/program.h"
+#include "runtime/self_check.h"
 #include "runtime/team.h"
 #include "runtime/variants.h"
 
@@ -32,6 +33,10 @@ CB_EXPORT const char* cb_variants() {
   text.clear();
   for (const std::string& name : cb::usable_variants()) text += name + " ";
   return text.c_str();
+}
+
+CB_EXPORT const char* cb_self_check(const char* variant) {
+  return guarded([&] { cb::self_check(variant); });
 }
 
 // Fills in the kernel's word for programs, its `writes` and its `row_tensors`.

@@ -8,9 +8,8 @@
 #include <mutex>
 #include <stdexcept>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
+#include "runtime/cpuid.h"
+#include "runtime/hwcap.h"
 
 namespace cb {
 namespace {
@@ -20,14 +19,8 @@ using Kernels = std::map<std::string, Kernel>;
 Kernels* loading = nullptr;
 
 std::vector<std::string> supported_by_cpu() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  // The builtin also asks XGETBV whether the system saves the wide registers.
-  unsigned a, b, c, d;
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c)
-    names.push_back("avx2");
-#endif
+  std::vector<std::string> names = cpuid_variants();
+  if (names.empty()) names = hwcap_variants();
   names.push_back("generic");
   return names;
 }
@@ -55,8 +48,10 @@ Kernels load(const std::string& variant) {
 Register::Register(const Kernel& kernel) { loading->emplace(kernel.name, kernel); }
 
 std::vector<std::string> usable_variants() {
+  // Asked once: in a virtual machine, CPUID takes tens of microseconds.
+  static const std::vector<std::string> supported = supported_by_cpu();
   std::vector<std::string> names;
-  for (const std::string& name : supported_by_cpu())
+  for (const std::string& name : supported)
     if (access(library_of(name).c_str(), F_OK) == 0) names.push_back(name);
   return names;
 }

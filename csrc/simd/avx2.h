@@ -1,42 +1,9 @@
-// AVX2 with FMA and F16C: 16 registers of 8 lanes.
+// The integer products of plain AVX2.
 #pragma once
 
-#include <immintrin.h>
+#include "simd/avx2_base.h"
 
 namespace cb {
-constexpr int kLanes = 8;
-}
-
-#include "simd/types.h"
-
-namespace cb {
-
-// 6 rows of a panel are 12 accumulators, which leaves 2 registers for weights, 1 for the
-// activation and 1 for unpacking. 8 or more hide the latency of two FMA units.
-constexpr int kFloatTileRows = 6;
-
-CB_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
-// Both give `b` if either is NaN.
-CB_INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
-CB_INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
-CB_INLINE bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
-
-CB_INLINE U load_u16(const void* from) { return U(_mm256_cvtepu16_epi32(load_as<__m128i>(from))); }
-
-CB_INLINE __m128i narrow_to_i16(I x) {
-  return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)),
-                         _mm256_extracti128_si256(__m256i(x), 1));
-}
-
-// The values must fit.
-CB_INLINE void store_ints(int16_t* to, I x) { store_as(to, narrow_to_i16(x)); }
-CB_INLINE void store_ints(int8_t* to, I x) {
-  const __m128i words = narrow_to_i16(x);
-  store_as(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
-}
-
-CB_INLINE F load(const F16* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
-CB_INLINE void store(F16* to, F x) { store_as(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 // What the two integer products share. simd/generic.h describes the members.
 struct IntegerDot {

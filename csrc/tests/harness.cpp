@@ -51,6 +51,8 @@ bool passes() {
 
 Test::Test(const char* name, void (*body)()) { tests().emplace(name, body); }
 
+const std::string& variant_under_test() { return variant; }
+
 Op op(const std::string& kernel, const std::vector<Tensor>& tensors,
       const std::vector<int64_t>& ints, const std::vector<double>& floats) {
   Op made;

@@ -15,6 +15,8 @@ struct Test {
   Test(const char* name, void (*body)());
 };
 
+const std::string& variant_under_test();
+
 // Makes an op of the variant under test.
 Op op(const std::string& kernel, const std::vector<Tensor>& tensors,
       const std::vector<int64_t>& ints = {}, const std::vector<double>& floats = {});

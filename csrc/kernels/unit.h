@@ -1,0 +1,40 @@
+// The two places where a variant can put a matrix unit to work. Neither may make a row's result
+// depend on the other rows. A simd header names its specializations' header in CB_UNIT_HEADER.
+#pragma once
+
+#include "kernels/panel.h"
+
+namespace cb {
+
+// The product for float weights W. A specialization replaces multiply_panels with its own static
+// `multiply`, which is given a depth that is a multiple of kPadding.
+template <class W>
+struct FloatUnit {
+  static constexpr bool kPresent = false;
+  using Activation = float;           // BF16 is allowed for BF16 weights only.
+  static constexpr int kDepth = 1;    // Above 1, a panel is [input / kDepth][kPanel][kDepth].
+  static constexpr int kPadding = 1;  // Zeros fill weights and activations up to a multiple.
+};
+
+// An integer product may have a class Unit, which is made from one run of unpacked weights. Its
+// multiply(values, row_bytes, dots) gives the exact sums for kRows rows.
+template <class Dot, class = void>
+constexpr bool kHasUnit = false;
+template <class Dot>
+constexpr bool kHasUnit<Dot, std::void_t<typename Dot::Unit>> = true;
+
+// Lives for as long as such Units are in use, for hardware that has to be set up.
+template <class Dot>
+struct UnitSession {};
+
+// What Dot::unpack adds to an 8-bit code, for instructions that want unsigned weights.
+template <class Dot, class = void>
+constexpr int kCodeBias = 0;
+template <class Dot>
+constexpr int kCodeBias<Dot, std::void_t<decltype(Dot::kBias)>> = Dot::kBias;
+
+}  // namespace cb
+
+#ifdef CB_UNIT_HEADER
+#include CB_UNIT_HEADER
+#endif

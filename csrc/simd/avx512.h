@@ -1,0 +1,55 @@
+// AVX-512 without VNNI: Skylake servers. The products are those of simd/avx2.h, twice as wide.
+#pragma once
+
+#include "simd/avx512_base.h"
+
+namespace cb {
+
+struct IntegerDot {
+  using Vector = __m512i;
+  // The sums take one cycle each, so more rows would only make more code.
+  static constexpr int kTileRows = 4;
+
+  static CB_INLINE Vector broadcast(const void* from) {
+    return Vector(I{} + load_as<int32_t>(from));
+  }
+  static CB_INLINE Vector in_order(Vector sum) {
+    CB_IN_REGISTER(sum);
+    return sum;
+  }
+};
+
+struct Dot4 : IntegerDot {
+  using Activation = int8_t;
+  static constexpr int kBlock = 32, kDepth = 4, kLargest = 127;
+
+  static constexpr int shift(int k) { return k % 4 * 8 + k / 4 * 4; }
+  static CB_INLINE Vector unpack(U word, int part) {
+    return Vector((word >> (4 * part)) & 0x0f0f0f0f);
+  }
+  static CB_INLINE Vector multiply(Vector w, Vector a) { return _mm512_maddubs_epi16(w, a); }
+  static CB_INLINE Vector accumulate(Vector sum, Vector w, Vector a) {
+    return in_order(_mm512_add_epi16(sum, multiply(w, a)));
+  }
+  static CB_INLINE F finish(Vector sum) {
+    return to_float(I(_mm512_madd_epi16(sum, Vector(I{} + 0x10001))));
+  }
+};
+
+struct Dot8 : IntegerDot {
+  using Activation = int16_t;
+  static constexpr int kBlock = 64, kDepth = 2, kLargest = 32767;
+
+  static constexpr int shift(int k) { return k % 2 * 16 + k / 2 * 8; }
+  static CB_INLINE Vector unpack(U word, int part) {
+    using Words = int16_t __attribute__((vector_size(64)));
+    return Vector(Words(part ? word : (word << 8)) >> 8);
+  }
+  static CB_INLINE Vector multiply(Vector w, Vector a) { return _mm512_madd_epi16(w, a); }
+  static CB_INLINE Vector accumulate(Vector sum, Vector w, Vector a) {
+    return in_order(Vector(I(sum) + I(multiply(w, a))));
+  }
+  static CB_INLINE F finish(Vector sum) { return to_float(I(sum)); }
+};
+
+}  // namespace cb
