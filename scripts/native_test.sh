@@ -1,9 +1,33 @@
 #!/usr/bin/env bash
-# Runs the native tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+# Runs the native tests: as built, on every variant that this CPU has, and then under
+# AddressSanitizer and UndefinedBehaviorSanitizer. On x86, that second run covers all variants,
+# with the instructions beyond AVX2 in software.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-sanitizers="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-python3 csrc/build.py --tests --output build/sanitized --flags="$sanitizers"
 # The tests oversubscribe the CPUs, where spinning only wastes time.
-OMP_WAIT_POLICY=passive build/sanitized/native_tests
+export OMP_WAIT_POLICY=passive
+
+emulate=()
+if [[ $(uname -m) == x86_64 ]]; then
+  emulate=(--emulate)
+  if [[ ! -d /usr/include/simde ]]; then
+    if ! command -v apt-get >/dev/null; then
+      echo "This needs SIMDe's headers in /usr/include/simde, and apt-get is not here." >&2
+      exit 1
+    fi
+    apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update
+    "${apt[@]}" install -y --no-install-recommends libsimde-dev
+  fi
+fi
+
+python3 csrc/build.py --tests --output build/native
+echo "On this CPU:"
+build/native/native_tests
+
+sanitizers="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+python3 csrc/build.py --tests "${emulate[@]}" --output build/sanitized --flags="$sanitizers"
+echo "Sanitized${emulate[*]:+, and emulated beyond AVX2}:"
+build/sanitized/native_tests

@@ -5,22 +5,22 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import cpu_backend
 from cpu_backend.cli import report
 from cpu_backend.errors import Refusal
 from cpu_backend.host import openmp, settings
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.diagnosis import diagnose
 from cpu_backend.host.idlist import format_ids
+from cpu_backend.host.installed import DIRECTORY, Installed, read_installed
 from cpu_backend.host.isa import Variant, select_variant
 from cpu_backend.host.machine import Machine
 from cpu_backend.host.placement import place
 from cpu_backend.host.units import format_bytes
 
-_LIBRARY = Path(cpu_backend.__file__).parent / "kernels" / "libcpu_backend.so"
 # vLLM's message queues between an engine and two workers.
 _SHARED_MEMORY = 664 * 2**20
 
@@ -30,20 +30,22 @@ def main(argv: Sequence[str]) -> int:
     machine = read_machine(options.sysroot)
     variant = select_variant(machine, settings.requested_isa())
     problems = diagnose(machine, variant, os.environ)
+    installed = None
     if options.sysroot is None:
-        problems += _installation_problems()
+        installed = read_installed(DIRECTORY, machine)
+        installed.check_requested(settings.requested_isa())
+        problems += [*installed.problems(variant), *_installation_problems()]
+        variant = installed.in_use(variant)
     if options.json:
-        print(json.dumps(_as_json(machine, variant, problems)))
+        print(json.dumps(_as_json(machine, variant, installed, problems)))
     else:
-        print("\n".join(_as_text(machine, variant, problems)))
+        print("\n".join(_as_text(machine, variant, installed, problems)))
         if options.sysroot is None and (library := openmp.intel_runtime()):
             print(f"\nOpenMP is {openmp.active_runtime()}. For Intel's, set LD_PRELOAD={library}")
     return 0
 
 
 def _installation_problems() -> Iterator[str]:
-    if not _LIBRARY.is_file():
-        yield f"The native library {_LIBRARY} is missing. Install cpu-backend again with pip."
     for library in re.split(r"[:\s]+", os.environ.get(settings.PRELOAD, "")):
         if "/" in library and "$" not in library and not Path(library).is_file():
             yield f"{settings.PRELOAD} names {library}, which does not exist. Correct or drop it."
@@ -54,7 +56,7 @@ def _installation_problems() -> Iterator[str]:
         )
 
 
-def _as_json(machine: Machine, variant: Variant, problems: list[str]) -> dict[str, Any]:
+def _as_json(machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]) -> dict[str, Any]:
     nodes = {
         str(node.id): {
             "cpus": node.cpus,
@@ -68,6 +70,8 @@ def _as_json(machine: Machine, variant: Variant, problems: list[str]) -> dict[st
         "arch": machine.arch,
         "isa": variant.name,
         "dtypes": variant.dtypes,
+        "auto_dtype": variant.auto_dtype,
+        "variants": asdict(installed) if installed else None,
         "features": sorted(machine.features),
         "cpus": machine.cpus,
         "allowed_cpus": sorted(machine.allowed_cpus),
@@ -81,11 +85,15 @@ def _as_json(machine: Machine, variant: Variant, problems: list[str]) -> dict[st
     }
 
 
-def _as_text(machine: Machine, variant: Variant, problems: list[str]) -> Iterator[str]:
+def _as_text(machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]) -> Iterator[str]:
     quota = "none" if machine.cpu_quota is None else f"{machine.cpu_quota:g}"
     limit = report.describe_memory(machine.cgroup_memory) if machine.cgroup_memory else "none"
     yield f"Machine       {machine.arch}, {len(machine.cores)} cores, {len(machine.cpus)} CPUs"
     yield f"Kernels       {variant.name}, for {', '.join(variant.dtypes)}"
+    if installed:
+        yield f"  built       {', '.join(installed.built) or 'none'}"
+        yield f"  dropped     {', '.join(installed.dropped) or 'none'}"
+        yield f"  usable      {', '.join(installed.usable) or 'none'}"
     yield f"Allowed CPUs  {format_ids(machine.allowed_cpus)}"
     yield f"CPU quota     {quota}"
     yield f"Memory limit  {limit}"

@@ -16,16 +16,39 @@ class Variant:
     arch: Arch | None
     features: frozenset[str]
     core_flops: float
+    # Whether it has bfloat16 products. They round their activations to bfloat16 too.
+    multiplies_bfloat16: bool = False
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+
+    @property
+    def auto_dtype(self) -> str:
+        """What `--dtype auto` makes of a float32 checkpoint. It keeps a 16-bit one as it is."""
+        return "bfloat16" if self.multiplies_bfloat16 else "float32"
 
     def runs_on(self, machine: Machine) -> bool:
         return self.arch in (None, machine.arch) and self.features <= machine.features
 
 
-# Best first.
+_AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_VNNI = _AVX512 | {"avx512_vnni"}
+_AMX = _VNNI | {"amx_tile", "amx_int8", "amx_bf16"}
+
+# Best first. The rates only size a step; those of variants that were never timed are estimates.
 VARIANTS = (
-    Variant("avx2", "x86", frozenset({"avx2", "fma", "f16c"}), core_flops=70e9),
-    Variant("generic", None, frozenset(), core_flops=15e9),
+    Variant("amx", "x86", _AMX, 300e9, multiplies_bfloat16=True),
+    Variant("avx512_bf16", "x86", _VNNI | {"avx512_bf16"}, 120e9, multiplies_bfloat16=True),
+    Variant("avx512_vnni", "x86", _VNNI, 100e9),
+    Variant("avx512", "x86", _AVX512, 100e9),
+    Variant("avx_vnni", "x86", _AVX2 | {"avx_vnni"}, 70e9),
+    Variant("avx2", "x86", _AVX2, 70e9),
+    Variant("i8mm", "arm", frozenset({"asimddp", "i8mm", "bf16"}), 100e9, multiplies_bfloat16=True),
+    Variant("dotprod", "arm", frozenset({"asimddp"}), 30e9),
+    Variant("neon", "arm", frozenset({"asimd"}), 20e9),
+    Variant("mma", "power", frozenset({"mma"}), 150e9, multiplies_bfloat16=True),
+    Variant("vsx3", "power", frozenset({"vsx3"}), 30e9),
+    Variant("vsx", "power", frozenset({"vsx"}), 30e9),
+    Variant("generic", None, frozenset(), 15e9),
 )
 
 # How each architecture shows in `uname -m`, and in /proc/cpuinfo.
@@ -55,6 +78,10 @@ def features(arch: Arch, cpuinfo: str) -> frozenset[str]:
     return frozenset.intersection(*sets) if sets else frozenset()
 
 
+def variant_named(name: str) -> Variant:
+    return next(variant for variant in VARIANTS if variant.name == name)
+
+
 def select_variant(machine: Machine, requested: str | None) -> Variant:
     """The requested variant, or the best that the machine runs."""
     usable = [variant for variant in VARIANTS if variant.runs_on(machine)]
@@ -79,4 +106,5 @@ def _power_features(line: str) -> list[str]:
     match = re.search(r"power(\d+)", line.lower())
     generation = int(match[1]) if match else 0
     vector = ["altivec"] if "altivec" in line else []
-    return vector + [name for name, since in (("vsx", 7), ("mma", 10)) if generation >= since]
+    firsts = {"vsx": 7, "vsx3": 9, "mma": 10}
+    return vector + [name for name, since in firsts.items() if generation >= since]

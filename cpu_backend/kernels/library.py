@@ -1,21 +1,25 @@
 """Loads the native runtime and chooses the kernel variant."""
 
 import ctypes
+import logging
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from itertools import pairwise
 
 import torch  # noqa: F401  # First, so that the runtime binds to the OpenMP library of torch.
 
 from cpu_backend.errors import Refusal
-from cpu_backend.host import settings
+from cpu_backend.host import installed, settings
 
-PATH = Path(__file__).with_name("libcpu_backend.so")
+_log = logging.getLogger(__name__)
+
+PATH = installed.DIRECTORY / installed.RUNTIME
 _REINSTALL = "Reinstall cpu-backend on this machine: pip install --force-reinstall --no-deps ."
 
 _TEXT, _POINTER, _INT, _INT64 = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "cb_variants": (_TEXT, []),
+    "cb_self_check": (_TEXT, [_TEXT]),
     "cb_kernel": (_TEXT, [_TEXT, _TEXT, _POINTER]),
     "cb_launch": (_TEXT, [_POINTER, _INT64]),
     "cb_program_new": (_POINTER, [_POINTER, _POINTER, _INT64]),
@@ -57,21 +61,31 @@ def usable_variants() -> list[str]:
 
 @cache
 def variant() -> str:
-    """The variant in use: the best one, unless CPU_BACKEND_ISA names another."""
+    """The variant in use: the first to pass the self-check, from the best or CPU_BACKEND_ISA."""
     usable = usable_variants()
-    if not usable:
+    if "generic" not in usable:
         raise Refusal(f"The kernel libraries are missing from {PATH.parent}. {_REINSTALL}")
     chosen = settings.requested_isa() or usable[0]
     if chosen not in usable:
         raise Refusal(
-            f"{settings.ISA}={chosen} names no kernel variant that can run on this CPU. "
-            f"Choose among {', '.join(usable)}, or unset it."
+            f"{settings.ISA}={chosen} names no kernel variant that was built and can run on this "
+            f"CPU. Choose among {', '.join(usable)}, or unset it."
+        )
+    for name, lower in pairwise(usable[usable.index(chosen) :]):
+        if (fault := runtime().cb_self_check(name.encode())) is None:
+            return name
+        _log.warning(
+            "The %s kernels failed their self-check: %s. Stepping down to %s. Reinstall "
+            "cpu-backend with another compiler, and report this with `cpu-backend doctor --json`.",
+            name,
+            fault.decode(),
+            lower,
         )
     try:
-        _find(chosen, "matmul")
+        _find("generic", "matmul")
     except ValueError as error:
-        raise Refusal(f"The {chosen} kernels cannot be loaded: {error}. {_REINSTALL}") from None
-    return chosen
+        raise Refusal(f"The generic kernels cannot be loaded: {error}. {_REINSTALL}") from None
+    return "generic"
 
 
 def kernel(name: str) -> Kernel:

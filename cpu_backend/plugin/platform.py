@@ -30,8 +30,13 @@ class CPUBackendPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
+        from cpu_backend.host import isa
+        from cpu_backend.kernels import native
+
         # `--dtype auto` casts a float32 checkpoint to the first of these, and keeps the others.
-        return [torch.float32, torch.bfloat16, torch.float16]
+        variant = isa.variant_named(native.variant())
+        names = dict.fromkeys([variant.auto_dtype, *variant.dtypes])
+        return [getattr(torch, name) for name in names]
 
     def is_sleep_mode_available(self) -> bool:
         return True  # Lets the option through to our own refusal, which names the cure.

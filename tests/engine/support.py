@@ -66,6 +66,8 @@ def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> 
 
     environ, cpus, threads = dict(os.environ), os.sched_getaffinity(0), torch.get_num_threads()
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
+    if Path(model).is_dir() and '"float32"' in Path(model, "config.json").read_text():
+        options.setdefault("dtype", "float32")  # On some CPUs, auto would choose bfloat16.
     gc.freeze()  # Start-up collects garbage five times, at half a second each.
     llm = None
     try:

@@ -83,10 +83,10 @@ def test_plans_hold_the_rules(name, snapshot):
 @pytest.mark.parametrize(
     ("name", "isa", "feature"),
     [
-        ("xeon-cascadelake-2s-snc2", "avx2", "avx512_vnni"),
+        ("xeon-cascadelake-2s-snc2", "avx512_vnni", "avx512_vnni"),
         ("xeon-nehalem-4s-smt2-sparse-nodes", "generic", "sse4_2"),
-        ("arm-biglittle-no-numa", "generic", "i8mm"),
-        ("power9-gpu-memory-nodes", "generic", "vsx"),
+        ("arm-biglittle-no-numa", "i8mm", "i8mm"),
+        ("power9-gpu-memory-nodes", "vsx3", "vsx"),
         ("s390x-z13-lpar-drawer", "generic", "vx"),
         ("riscv-milkv-pioneer-4n", "generic", "v"),
     ],

@@ -30,7 +30,8 @@ def examples(count):
 def variant(request):
     library.variant.cache_clear()
     with mock.patch.dict(os.environ, CPU_BACKEND_ISA=request.param):
-        yield library.variant()
+        assert library.variant() == request.param, "it failed its self-check"
+        yield request.param
     library.variant.cache_clear()
 
 

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cpu_backend.host.isa import variant_named
 from cpu_backend.kernels import linear
 from tests.kernels.support import assert_rounded, dtypes, examples, padded, seeds, threads
 
@@ -19,12 +20,13 @@ def unpacked(packed):
 
 @examples(80)
 @given(rows, outputs, inputs, dtypes, dtypes, st.booleans(), seeds)
-def test_float_product(m, n, k, weight_dtype, dtype, biased, seed):
+def test_float_product(variant, m, n, k, weight_dtype, dtype, biased, seed):
     torch.manual_seed(seed)
     x, weight = padded((m, k), dtype), padded((n, k), weight_dtype)
     bias = torch.randn(n).to(dtype) if biased else None
     packed = linear.pack(weight)
-    exact = x.double() @ weight.double().T + (bias.double() if biased else 0)
+    rounds = weight_dtype == torch.bfloat16 and variant_named(variant).multiplies_bfloat16
+    exact = (x.bfloat16() if rounds else x).double() @ weight.double().T + (bias.double() if biased else 0)
     assert_rounded(linear.linear(x, packed, bias), exact, slack=4e-7 * k)
     assert torch.equal(unpacked(packed), weight.double())
     assert packed.data.nbytes == linear.packed_bytes(n, k, weight_dtype)

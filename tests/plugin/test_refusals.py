@@ -32,9 +32,13 @@ def test_defaults_suit_a_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_auto_keeps_the_checkpoints_dtype(tmp_path, dtype):
+@pytest.mark.parametrize(("variant", "wide"), [("avx2", "float32"), ("amx", "bfloat16")])
+def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
+    tmp_path, monkeypatch, dtype, variant, wide
+):
+    monkeypatch.setattr("cpu_backend.kernels.native.variant", lambda: variant)
     config = configure(tmp_path, hf={"dtype": dtype, "num_hidden_layers": 1, "vocab_size": 512})
-    assert str(config.model_config.dtype) == f"torch.{dtype}"
+    assert str(config.model_config.dtype) == f"torch.{wide if dtype == 'float32' else dtype}"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,151 @@
+"""Checks that each variant's inner loops hold its instructions, and keep their sums in registers.
+
+It reads the libraries that csrc/build.py wrote. With --cycles, llvm-mca also predicts each loop.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Tile:
+    """In the functions that match, some loop has `least` of an instruction, and none spills."""
+
+    function: str
+    instruction: str
+    least: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    branch: str
+    spill: str  # A store of a vector to the stack.
+    variants: dict[str, list[Tile]]
+
+
+FLOATS, INTEGERS = "multiply_tile", "IntegerProduct"
+YMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%ymm", 12)
+ZMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%zmm", 16)
+ZMM_VNNI = [Tile(f"IntegerFormat<{bits}", r"vpdpbusd .*%zmm", 96) for bits in (4, 8)]
+
+ARCHITECTURES = {
+    "x86_64": Architecture(
+        branch=r"j|ret|call",
+        spill=r"v\w+ %[yz]mm\d+,\S*\(%r[sb]p\)",
+        variants={
+            "avx2": [
+                YMM_FMA,
+                Tile(INTEGERS, r"vpmaddubsw .*%ymm", 64),
+                Tile("IntegerFormat<8", r"vpmaddwd .*%ymm", 256),
+            ],
+            "avx_vnni": [
+                YMM_FMA,
+                *(Tile(f"IntegerFormat<{bits}", r"\{vex\} vpdpbusd .*%ymm", 64) for bits in (4, 8)),
+            ],
+            "avx512": [
+                ZMM_FMA,
+                Tile(INTEGERS, r"vpmaddubsw .*%zmm", 64),
+                Tile("IntegerFormat<8", r"vpmaddwd .*%zmm", 256),
+            ],
+            "avx512_vnni": [ZMM_FMA, *ZMM_VNNI],
+            "avx512_bf16": [ZMM_FMA, *ZMM_VNNI, Tile("Dpbf16Tile", r"vdpbf16ps .*%zmm", 24)],
+            "amx": [
+                ZMM_FMA,
+                *ZMM_VNNI,
+                *(Tile(f"IntegerFormat<{bits}", "tdpbsud", 4) for bits in (4, 8)),
+                Tile("multiply_block", "tdpbf16ps", 4),
+            ],
+        },
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Instructions with no branch in or out, that lie in a loop."""
+
+    function: str
+    lines: list[str]
+
+    def places(self, instruction: str) -> list[int]:
+        return [i for i, line in enumerate(self.lines) if re.match(instruction, line)]
+
+
+def loop_blocks(listing: str, branch: str) -> Iterator[Block]:
+    for name, body in re.findall(r"^\w+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE):
+        found = re.findall(r"^ *(\w+):\t(.+)", body, re.MULTILINE)
+        lines = {int(address, 16): " ".join(text.split()) for address, text in found}
+        branches = {address for address, text in lines.items() if re.match(branch, text)}
+        targets = {at: re.search(r"\b([0-9a-f]+) <", lines[at]) for at in branches}
+        jumps = {at: int(target[1], 16) for at, target in targets.items() if target}
+        loops = [(start, end) for end, start in jumps.items() if min(lines) <= start <= end]
+        entries = set(jumps.values())
+        block: list[str] = []
+        for address, text in lines.items():
+            if block and (address in entries or address in branches):
+                if any(start < address <= end for start, end in loops):
+                    yield Block(name, block)
+                block = []
+            if address not in branches:
+                block.append(text)
+
+
+def faults(blocks: list[Block], tile: Tile, spill: str) -> Iterator[str]:
+    most = 0
+    for block in blocks:
+        places = block.places(tile.instruction) if tile.function in block.function else []
+        most = max(most, len(places))
+        if spills := [i for i in block.places(spill) if places and places[0] < i < places[-1]]:
+            yield f"{block.function} spills: {block.lines[spills[0]]}"
+    if most < tile.least:
+        yield f"no loop of {tile.function} has {tile.least} of `{tile.instruction}`, only {most}"
+
+
+def predictions(blocks: list[Block], tile: Tile, arch: str, cpu: str) -> Iterator[str]:
+    for block in blocks:
+        if tile.function in block.function and len(block.places(tile.instruction)) >= tile.least:
+            code = "\n".join(re.sub(r" # .*", "", line) for line in block.lines)
+            report = output("llvm-mca", f"-mtriple={arch}", f"-mcpu={cpu}", text=code)
+            cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100
+            count = len(block.places(tile.instruction))
+            yield f"{count / cycles:.2f} a cycle of `{tile.instruction}` in {block.function[:110]}"
+
+
+def output(*command: str | Path, text: str | None = None) -> str:
+    return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("triple", help="such as x86_64-linux-gnu")
+    parser.add_argument("directory", type=Path)
+    parser.add_argument("--variants", nargs="+", help="instead of all the tuned ones")
+    parser.add_argument("--cycles", metavar="CPU", help="a name that llvm-mca's -mcpu knows")
+    given = parser.parse_args()
+    arch = given.triple.split("-")[0]
+    if arch not in ARCHITECTURES:
+        print(f"{arch} has no tuned variants")
+        return 0
+    rules, passed = ARCHITECTURES[arch], True
+    for variant in given.variants or rules.variants:
+        library = given.directory / f"libcpu_backend_{variant}.so"
+        if variant not in rules.variants or not library.is_file():
+            parser.error(f"{library} is not a tuned variant for {arch} that was built")
+        listing = output(f"{given.triple}-objdump", "-dC", "--no-show-raw-insn", library)
+        blocks = list(loop_blocks(listing, rules.branch))
+        tiles = rules.variants[variant]
+        found = [fault for tile in tiles for fault in faults(blocks, tile, rules.spill)]
+        passed &= not found
+        print(f"{variant}:", *found or ["the inner loops are sound"], sep="\n  " if found else " ")
+        for tile in tiles if given.cycles else ():
+            print(*predictions(blocks, tile, arch, given.cycles), sep="\n")
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
