@@ -51,7 +51,7 @@ class Trial {
       const Tensor prepared = make(Dtype::u8, {rows, sizes.index(1)});
       const Tensor out = make(Dtype::f32, {rows, kOutputs});
       x.shape[0] = rows;
-      call("prepare", {x, prepared}, matrix);
+      call("prepare", {x, prepared, packed}, matrix);
       call("matmul", {out, prepared, packed}, matrix);
       keep("the " + name + " product", tolerance, out);
     }

@@ -1,4 +1,5 @@
 // Packing, embedding look-ups and matrix products, in every weight format.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/harness.h"
@@ -35,7 +36,8 @@ class Linear {
 
   Array times(const Tensor& x, const Tensor& bias = {}, Dtype type = Dtype::f32) const {
     Array prepared(Dtype::u8, {x.shape[0], size(1)}), out(type, {x.shape[0], outputs});
-    run({op("prepare", {x, prepared}, ints_), op("matmul", {out, prepared, packed_, bias}, ints_)});
+    run({op("prepare", {x, prepared, packed_}, ints_),
+         op("matmul", {out, prepared, packed_, bias}, ints_)});
     return out;
   }
 
@@ -77,10 +79,25 @@ Array exact_activations(Dtype type, int64_t rows, int64_t inputs) {
   return x;
 }
 
+// In each band of 32 rows, every input has the same sizes of weights in another order. So no input
+// is scaled before quantizing, which would make exact activations inexact.
+Array even_weights(Dtype type, int64_t outputs, int64_t inputs) {
+  Array weight(type, {outputs, inputs});
+  for (int64_t first = 0; first < outputs; first += 32) {
+    std::vector<double> sizes(std::min<int64_t>(32, outputs - first));
+    for (double& size : sizes) size = std::ceil(uniform() * 128) / 128;
+    for (int64_t k = 0; k < inputs; ++k)
+      for (size_t row = 0, turn = uniform() * sizes.size(); row < sizes.size(); ++row)
+        weight.set((first + row) * inputs + k,
+                   sizes[(row + turn) % sizes.size()] * (uniform() < 0.5 ? -1 : 1));
+  }
+  return weight;
+}
+
 const Test packing("packed weights are exact, or as near as their bits allow", [] {
   for (Format format : kFormats) {
     describe("format", {format});
-    const Array weight = Array::random(source_type(format), {37, 301});
+    const Array weight = even_weights(source_type(format), 37, 301);
     const std::vector<double> held = Linear(format, weight).unpacked();
     const double step = format == kInt4 ? 2. / 15 : format == kInt8 ? 1. / 127 : 0;
     double squares = 0;
@@ -94,7 +111,7 @@ const Test packing("packed weights are exact, or as near as their bits allow", [
 
 const Test tiles("products are right for every height of tile", [] {
   for (Format format : kFormats) {
-    const Linear linear(format, Array::random(source_type(format), {35, 69}));
+    const Linear linear(format, even_weights(source_type(format), 35, 69));
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 33, 55, 101}) {
       describe("format, rows", {format, rows});
       expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs), 2e-5);
@@ -114,7 +131,7 @@ const Test shapes("products are right for wide, deep and tiny weights, with a bi
       Array x = exact_activations(type, rows, inputs);
       // One thread takes the most panels at a time.
       with_threads(1, [&] {
-        const Linear linear(format, Array::random(source_type(format), {outputs, inputs}));
+        const Linear linear(format, even_weights(source_type(format), outputs, inputs));
         expect_product(linear, x, 1e-4, &bias, type);
       });
     }
