@@ -31,26 +31,6 @@ CB_INLINE void store_ints(int16_t* to, I x) {
   store_as(to, __builtin_convertvector(x, Narrow));
 }
 
-CB_INLINE F load(const F16* from) {
-  const U half = load_u16(from), magnitude = half & 0x7fff;
-  const U normal = (magnitude << 13) + (112u << 23), not_finite = (magnitude << 13) | 0x7f800000;
-  const U subnormal = U(to_float(I(magnitude)) * 0x1p-24f);
-  const U bits = I(magnitude) < 0x400 ? subnormal : I(magnitude) < 0x7c00 ? normal : not_finite;
-  return F(bits | ((half & 0x8000) << 16));
-}
-
-CB_INLINE void store(F16* to, F x) {
-  const U magnitude = U(x) & 0x7fffffff;
-  const U normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  // The last place of 0.5 is that of a subnormal half, so the sum rounds as needed.
-  const U subnormal = U(F(magnitude) + 0.5f) - 0x3f000000;
-  const U not_finite = I(magnitude) > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
-  const U bits = I(magnitude) < (113 << 23)   ? subnormal
-                 : I(magnitude) < (143 << 23) ? normal
-                                              : not_finite;
-  store_ints(reinterpret_cast<int16_t*>(to), I((bits << 16) | (U(x) & 0x80000000)) >> 16);
-}
-
 // An integer product. Each lane is one output, and each 32-bit word of weights holds that output's
 // codes for consecutive inputs. Here the integers are held in floats, where they stay exact.
 template <int Bits>
@@ -79,3 +59,5 @@ using Dot4 = FloatDot<4>;
 using Dot8 = FloatDot<8>;
 
 }  // namespace cb
+
+#include "simd/soft_f16.h"
