@@ -7,7 +7,7 @@ import argparse
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,10 +28,16 @@ class Architecture:
     variants: dict[str, list[Tile]]
 
 
+def integers(instruction: str, least: int, widths: Sequence[int] = (4, 8)) -> list[Tile]:
+    return [Tile(f"IntegerFormat<{bits}", instruction, least) for bits in widths]
+
+
 FLOATS, INTEGERS = "multiply_tile", "IntegerProduct"
 YMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%ymm", 12)
 ZMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%zmm", 16)
 ZMM_VNNI = [Tile(f"IntegerFormat<{bits}", r"vpdpbusd .*%zmm", 96) for bits in (4, 8)]
+FMLA = Tile(FLOATS, r"fmla v\d+\.4s", 16)
+VSX = [Tile(FLOATS, "xvmadd[am]sp ", 16), *integers("vmsummbm ", 64)]
 
 ARCHITECTURES = {
     "x86_64": Architecture(
@@ -59,6 +65,35 @@ ARCHITECTURES = {
                 *ZMM_VNNI,
                 *(Tile(f"IntegerFormat<{bits}", "tdpbsud", 4) for bits in (4, 8)),
                 Tile("multiply_block", "tdpbf16ps", 4),
+            ],
+        },
+    ),
+    "aarch64": Architecture(
+        branch=r"(b|b\.\w+|blr?|br|[ct]bn?z|ret)( |$)",
+        spill=r"stu?[rp] q\d+, .*\[sp",
+        variants={
+            "neon": [FMLA, *integers(r"smlal2? ", 112, [4]), *integers("sadalp ", 112, [8])],
+            "dotprod": [FMLA, *integers("sdot ", 64)],
+            "i8mm": [
+                FMLA,
+                *integers("sdot ", 64),
+                *integers("smmla ", 16),
+                Tile("BfmmlaTile", "bfmmla ", 24),
+            ],
+        },
+    ),
+    "powerpc64le": Architecture(
+        branch="b",
+        spill=r"p?stx?v\w* .*\br1\b",
+        variants={
+            "vsx": VSX,
+            "vsx3": [*VSX, Tile(FLOATS, "xvcvhpsp ", 8)],
+            # Newer binutils put "dm" before the names.
+            "mma": [
+                *integers("vmsummbm ", 64),
+                *integers("(dm)?xvi8ger4", 32),
+                Tile("GerTile", "(dm)?xvbf16ger2pp ", 32),
+                Tile("GerTile", "(dm)?xvf32gerpp ", 32),
             ],
         },
     ),

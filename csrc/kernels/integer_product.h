@@ -113,6 +113,21 @@ class IntegerProduct {
       }
   }
 
+  // Returns how many rows the matrix unit took.
+  template <class Unit>
+  static CB_INLINE int64_t on_unit(int64_t rows, const Run* runs, const Weights& weights,
+                                   const Vector (&unpacked)[kSteps][2], F (*sums)[2]) {
+    if (rows < Unit::kRows) return 0;
+    const Unit unit(unpacked);
+    int64_t row = 0;
+    for (; row + Unit::kRows <= rows; row += Unit::kRows) {
+      Sum dots[Unit::kRows][2];
+      unit.multiply(runs[row].values, sizeof(Run), dots);
+      add_scaled(runs + row, weights, dots, sums + row);
+    }
+    return row;
+  }
+
   // Unpacks each run of weights once, for all the tiles.
   static void many_rows(int64_t rows, const Run* runs, const Panels panels, F (*sums)[2]) {
     [[maybe_unused]] const UnitSession<Dot> session;
@@ -124,15 +139,8 @@ class IntegerProduct {
         for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);
         const auto source = [&](int step, int half) { return unpacked[step][half]; };
         int64_t row = 0;
-        if constexpr (kHasUnit<Dot>) {
-          using Unit = typename Dot::Unit;
-          const Unit unit(unpacked);
-          for (; row + Unit::kRows <= rows; row += Unit::kRows) {
-            Sum dots[Unit::kRows][2];
-            unit.multiply(runs[row].values, sizeof(Run), dots);
-            add_scaled(runs + row, weights, dots, sums + p * rows + row);
-          }
-        }
+        if constexpr (kHasUnit<Dot>)
+          row = on_unit<typename Dot::Unit>(rows, runs, weights, unpacked, sums + p * rows);
         for (; row + Dot::kTileRows <= rows; row += Dot::kTileRows) {
           // Otherwise the compiler keeps some weights in registers, and spills the sums.
           asm("" : "+m"(unpacked));

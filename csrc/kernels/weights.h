@@ -16,7 +16,7 @@ constexpr int64_t kRowBlock = 96;
 // prefetchers fetch a third more from four streams than from one, and no more from eight.
 constexpr int64_t kMostPanels = 4;
 // With those doing the work, prefetching further into a stream than this only evicts it from L1.
-constexpr int64_t kStreamAhead = 512;
+constexpr int64_t kStreamAhead = std::max(512, 64 * kLanes);
 
 // A float panel is [input][kPanel].
 template <class T>

@@ -6,6 +6,7 @@
 namespace cb::test {
 namespace {
 
+// Only the bits that dispatch reads are meant to be exact.
 constexpr X86Features kAlderLake{0x7ffafbff, 0x239ca7eb, 0x98c027bc, 0xfc1cc410, 0x400810, 0x207};
 constexpr X86Features kSkylake{0x7ffefbff, 0xd39ffffb, 0x8, 0xbc002400, 0, 0x2ff};
 constexpr X86Features kCascadeLake{0x7ffefbff, 0xd39ffffb, 0x808, 0xbc000400, 0, 0x2ff};
