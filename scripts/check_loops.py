@@ -47,7 +47,7 @@ ARCHITECTURES = {
             "avx2": [
                 YMM_FMA,
                 Tile(INTEGERS, r"vpmaddubsw .*%ymm", 64),
-                Tile("IntegerFormat<8", r"vpmaddwd .*%ymm", 256),
+                Tile("IntegerFormat<8", r"vpmaddubsw .*%ymm", 64),
             ],
             "avx_vnni": [
                 YMM_FMA,

@@ -11,14 +11,17 @@ template <class Form>
 CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) {
   constexpr int kVectors = Form::kRun / kLanes;
   F values[kVectors];
+  // Magnitudes are compared as integers, so that NaN wins.
+  const auto larger = [](I a, I b) { return a > b ? a : b; };
   I largest = {};
   CB_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     values[v] = count > v * kLanes ? load_some(x + v * kLanes, count - v * kLanes) : F{};
-    // Compared as integers, so that NaN wins.
-    largest = I(abs(values[v])) > largest ? I(abs(values[v])) : largest;
+    largest = larger(largest, I(abs(values[v])));
+    if (kLimitsPairs<typename Form::Dot>)
+      largest = larger(largest, I(abs(values[v] + exchange(values[v], 1))));
   }
-  const float peak = bit_cast<float>(reduce(largest, [](I a, I b) { return a > b ? a : b; }));
+  const float peak = bit_cast<float>(reduce(largest, larger));
   // A run that is not finite gets codes of 0 and a scale that makes every product NaN.
   const bool usable = peak > 1e-30f && peak < kInfinity;
   const float to_code = Form::Dot::kLargest / peak;

@@ -33,6 +33,12 @@ constexpr int kCodeBias = 0;
 template <class Dot>
 constexpr int kCodeBias<Dot, std::void_t<decltype(Dot::kBias)>> = Dot::kBias;
 
+// Whether kLargest must also bound the sum of activations 2i and 2i + 1.
+template <class Dot, class = void>
+constexpr bool kLimitsPairs = false;
+template <class Dot>
+constexpr bool kLimitsPairs<Dot, std::void_t<decltype(Dot::kLimitsPairs)>> = Dot::kLimitsPairs;
+
 }  // namespace cb
 
 #ifdef CB_UNIT_HEADER

@@ -41,17 +41,20 @@ struct Dot4 : IntegerDot {
   }
 };
 
-// int8 widened to int16, times int16. maddubs would saturate, and the sign trick that avoids it
-// takes as many instructions as this with coarser activations. 64 * 127 * 32767 fits in int32.
+// Unsigned bytes times int8. maddubs adds two products in int16, and would saturate. So activations
+// are scaled until the sum of a pair is in range too, which costs a fraction of a bit. The
+// limit is even so that equal neighbours stay exact, and 255 * 127 fits. Widening to int16, or the
+// sign trick, takes a third more instructions.
 struct Dot8 : IntegerDot {
-  using Activation = int16_t;
-  static constexpr int kBlock = 64, kDepth = 2, kLargest = 32767;
+  using Activation = int8_t;
+  static constexpr int kBlock = 32, kDepth = 4, kLargest = 126, kBias = 128;
+  static constexpr bool kLimitsPairs = true;
 
-  static constexpr int shift(int k) { return k % 2 * 16 + k / 2 * 8; }
-  static CB_INLINE Vector unpack(U word, int part) {
-    return _mm256_srai_epi16(part ? Vector(word) : _mm256_slli_epi16(Vector(word), 8), 8);
+  static constexpr int shift(int k) { return k * 8; }
+  static CB_INLINE Vector unpack(U word, int) { return Vector(word ^ 0x80808080); }
+  static CB_INLINE Vector multiply(Vector w, Vector a) {
+    return _mm256_madd_epi16(_mm256_maddubs_epi16(w, a), _mm256_set1_epi16(1));
   }
-  static CB_INLINE Vector multiply(Vector w, Vector a) { return _mm256_madd_epi16(w, a); }
   static CB_INLINE Vector accumulate(Vector sum, Vector w, Vector a) {
     return in_order(_mm256_add_epi32(sum, multiply(w, a)));
   }

@@ -1,4 +1,4 @@
-// AVX-512 without VNNI: Skylake servers. The products are those of simd/avx2.h, twice as wide.
+// AVX-512 without VNNI: Skylake servers.
 #pragma once
 
 #include "simd/avx512_base.h"

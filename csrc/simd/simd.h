@@ -43,15 +43,19 @@ CB_INLINE I lane_numbers() {
   return numbers;
 }
 
+// Swaps lanes that are `apart`, a power of two.
+template <class V>
+CB_INLINE V exchange(V x, int apart) {
+  V other = {};
+  CB_UNROLL
+  for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ apart];
+  return other;
+}
+
 template <class V, class Combine>
 CB_INLINE auto reduce(V x, Combine combine) {
   CB_UNROLL
-  for (int apart = kLanes / 2; apart; apart /= 2) {
-    V other = {};
-    CB_UNROLL
-    for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ apart];
-    x = combine(x, other);
-  }
+  for (int apart = kLanes / 2; apart; apart /= 2) x = combine(x, exchange(x, apart));
   return +x[0];
 }
 

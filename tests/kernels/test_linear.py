@@ -41,10 +41,10 @@ def test_integer_product(m, n, k, dtype, bits, seed):
     held = unpacked(packed)
     step = weight.double().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
     assert ((held - weight.double()).abs() <= 1.6 * step).all()
-    # Each activation is off by at most half a step of 8 bits, and those errors are independent.
-    noise = x.double().abs().amax(1, keepdim=True) / 254 * held.norm(dim=1)
+    # Each activation is off by at most half a step of 7 bits, and those errors are independent.
+    noise = x.double().abs().amax(1, keepdim=True) / 126 * held.norm(dim=1)
     error = linear.linear(x, packed, bias, torch.float32) - (x.double() @ held.T + bias)
-    assert (error.abs() <= 3.5 * noise + 1e-5).all()
+    assert (error.abs() <= 2.5 * noise + 1e-5).all()
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.0060), (4, 0.0770)])
@@ -76,6 +76,14 @@ def test_the_largest_integer_sums_do_not_overflow(bits, m, w, a):
         out.double(), a * unpacked(packed).sum(1).expand(m, -1), rtol=1e-4, atol=0
     )
     torch.testing.assert_close(out, torch.full_like(out, w * a * k), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("pair", [(1, 1), (1, -1), (-1, -1), (1, 0), (0.504, 0.496), (-1, -0.004)])
+def test_neighbouring_8_bit_products_do_not_saturate(pair):
+    x = torch.tensor(pair, dtype=torch.float32).repeat(5, 32)
+    weight = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat(4, 32)
+    out = linear.linear(x, linear.pack(weight, 8))
+    torch.testing.assert_close(out, x @ weight.T, rtol=0, atol=0.6)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
