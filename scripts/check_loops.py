@@ -32,10 +32,10 @@ def integers(instruction: str, least: int, widths: Sequence[int] = (4, 8)) -> li
     return [Tile(f"IntegerFormat<{bits}", instruction, least) for bits in widths]
 
 
-FLOATS, INTEGERS = "multiply_tile", "IntegerProduct"
+FLOATS = "multiply_tile"
 YMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%ymm", 12)
 ZMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%zmm", 16)
-ZMM_VNNI = [Tile(f"IntegerFormat<{bits}", r"vpdpbusd .*%zmm", 96) for bits in (4, 8)]
+ZMM_VNNI = integers(r"vpdpbusd .*%zmm", 96)
 FMLA = Tile(FLOATS, r"fmla v\d+\.4s", 16)
 VSX = [Tile(FLOATS, "xvmadd[am]sp ", 16), *integers("vmsummbm ", 64)]
 
@@ -44,26 +44,15 @@ ARCHITECTURES = {
         branch=r"j|ret|call",
         spill=r"v\w+ %[yz]mm\d+,\S*\(%r[sb]p\)",
         variants={
-            "avx2": [
-                YMM_FMA,
-                Tile(INTEGERS, r"vpmaddubsw .*%ymm", 64),
-                Tile("IntegerFormat<8", r"vpmaddubsw .*%ymm", 64),
-            ],
-            "avx_vnni": [
-                YMM_FMA,
-                *(Tile(f"IntegerFormat<{bits}", r"\{vex\} vpdpbusd .*%ymm", 64) for bits in (4, 8)),
-            ],
-            "avx512": [
-                ZMM_FMA,
-                Tile(INTEGERS, r"vpmaddubsw .*%zmm", 64),
-                Tile("IntegerFormat<8", r"vpmaddwd .*%zmm", 256),
-            ],
+            "avx2": [YMM_FMA, *integers(r"vpmaddubsw .*%ymm", 64)],
+            "avx_vnni": [YMM_FMA, *integers(r"\{vex\} vpdpbusd .*%ymm", 64)],
+            "avx512": [ZMM_FMA, *integers(r"vpmaddubsw .*%zmm", 64)],
             "avx512_vnni": [ZMM_FMA, *ZMM_VNNI],
             "avx512_bf16": [ZMM_FMA, *ZMM_VNNI, Tile("Dpbf16Tile", r"vdpbf16ps .*%zmm", 24)],
             "amx": [
                 ZMM_FMA,
                 *ZMM_VNNI,
-                *(Tile(f"IntegerFormat<{bits}", "tdpbsud", 4) for bits in (4, 8)),
+                *integers("tdpbsud", 4),
                 Tile("multiply_block", "tdpbf16ps", 4),
             ],
         },
@@ -110,6 +99,12 @@ class Block:
     def places(self, instruction: str) -> list[int]:
         return [i for i, line in enumerate(self.lines) if re.match(instruction, line)]
 
+    def parks(self, store: int, until: int) -> bool:
+        """Whether a stack slot is next used after the products: it holds a scale, not a sum."""
+        slots = [re.findall(r"-?\w*\((?:%r[sb]p|r1)\)|\[sp.*\]", line) for line in self.lines]
+        uses = [i for i, slot in enumerate(slots) if slot and slot == slots[store] and i != store]
+        return bool(uses) and min(uses) > until
+
 
 def loop_blocks(listing: str, branch: str) -> Iterator[Block]:
     for name, body in re.findall(r"^\w+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE):
@@ -135,7 +130,8 @@ def faults(blocks: list[Block], tile: Tile, spill: str) -> Iterator[str]:
     for block in blocks:
         places = block.places(tile.instruction) if tile.function in block.function else []
         most = max(most, len(places))
-        if spills := [i for i in block.places(spill) if places and places[0] < i < places[-1]]:
+        stores = [i for i in block.places(spill) if places and places[0] < i < places[-1]]
+        if spills := [i for i in stores if not block.parks(i, until=places[-1])]:
             yield f"{block.function} spills: {block.lines[spills[0]]}"
     if most < tile.least:
         yield f"no loop of {tile.function} has {tile.least} of `{tile.instruction}`, only {most}"

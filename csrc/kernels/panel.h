@@ -54,6 +54,8 @@ void multiply_tile(const float* a, int64_t a_stride, const T* w, int64_t panel_s
     for (int p = 0; p < Panels; ++p) {
       F weights[2];
       load_panel(w + p * panel_stride + k * kPanel, weights);
+      // In AVX2's 16 registers, keeping three activations for the next panel would spill a sum.
+      if constexpr (kLanes == 8 && Rows == 3 && Panels > 1) asm("" : "+r"(a));
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const F x = splat(a[r * a_stride + k]);

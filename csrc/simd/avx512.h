@@ -37,15 +37,15 @@ struct Dot4 : IntegerDot {
 };
 
 struct Dot8 : IntegerDot {
-  using Activation = int16_t;
-  static constexpr int kBlock = 64, kDepth = 2, kLargest = 32767;
+  using Activation = int8_t;
+  static constexpr int kBlock = 32, kDepth = 4, kLargest = 126, kBias = 128;
+  static constexpr bool kLimitsPairs = true;
 
-  static constexpr int shift(int k) { return k % 2 * 16 + k / 2 * 8; }
-  static CB_INLINE Vector unpack(U word, int part) {
-    using Words = int16_t __attribute__((vector_size(64)));
-    return Vector(Words(part ? word : (word << 8)) >> 8);
+  static constexpr int shift(int k) { return k * 8; }
+  static CB_INLINE Vector unpack(U word, int) { return Vector(word ^ 0x80808080); }
+  static CB_INLINE Vector multiply(Vector w, Vector a) {
+    return _mm512_madd_epi16(_mm512_maddubs_epi16(w, a), Vector(I{} + 0x10001));
   }
-  static CB_INLINE Vector multiply(Vector w, Vector a) { return _mm512_madd_epi16(w, a); }
   static CB_INLINE Vector accumulate(Vector sum, Vector w, Vector a) {
     return in_order(Vector(I(sum) + I(multiply(w, a))));
   }
