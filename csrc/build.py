@@ -40,6 +40,8 @@ class Variant:
 
 AVX2 = "-mavx2 -mfma -mf16c -mtune=haswell"
 AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512"
+# On ARM and POWER, GCC would hoist loads before it allocates registers, and spill the sums.
+IN_ORDER = "-fno-schedule-insns"
 VARIANTS = {
     "generic": Variant("", ""),
     "avx2": Variant("x86_64", AVX2),
@@ -48,12 +50,12 @@ VARIANTS = {
     "avx512_vnni": Variant("x86_64", f"{AVX512} -mavx512vnni", "avx512"),
     "avx512_bf16": Variant("x86_64", f"{AVX512} -mavx512vnni -mavx512bf16", "avx512"),
     "amx": Variant("x86_64", f"{AVX512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16", "avx512"),
-    "neon": Variant("aarch64", "-march=armv8-a"),
-    "dotprod": Variant("aarch64", "-march=armv8.2-a+dotprod", "neon"),
-    "i8mm": Variant("aarch64", "-march=armv8.2-a+dotprod+i8mm+bf16", "neon"),
-    "vsx": Variant("powerpc64le", "-mcpu=power8"),
-    "vsx3": Variant("powerpc64le", "-mcpu=power9"),
-    "mma": Variant("powerpc64le", "-mcpu=power10", "vsx3"),
+    "neon": Variant("aarch64", f"-march=armv8-a {IN_ORDER}"),
+    "dotprod": Variant("aarch64", f"-march=armv8.2-a+dotprod {IN_ORDER}", "neon"),
+    "i8mm": Variant("aarch64", f"-march=armv8.2-a+dotprod+i8mm+bf16 {IN_ORDER}", "neon"),
+    "vsx": Variant("powerpc64le", f"-mcpu=power8 {IN_ORDER}"),
+    "vsx3": Variant("powerpc64le", f"-mcpu=power9 {IN_ORDER}"),
+    "mma": Variant("powerpc64le", f"-mcpu=power10 {IN_ORDER}", "vsx3"),
 }
 
 

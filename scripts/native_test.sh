@@ -27,7 +27,7 @@ python3 csrc/build.py --tests --output build/native
 echo "On this CPU:"
 build/native/native_tests
 
-sanitizers="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+sanitizers="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 python3 csrc/build.py --tests "${emulate[@]}" --output build/sanitized --flags="$sanitizers"
 echo "Sanitized${emulate[*]:+, and emulated beyond AVX2}:"
 build/sanitized/native_tests

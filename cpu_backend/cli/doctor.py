@@ -56,7 +56,9 @@ def _installation_problems() -> Iterator[str]:
         )
 
 
-def _as_json(machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]) -> dict[str, Any]:
+def _as_json(
+    machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]
+) -> dict[str, Any]:
     nodes = {
         str(node.id): {
             "cpus": node.cpus,
@@ -85,7 +87,9 @@ def _as_json(machine: Machine, variant: Variant, installed: Installed | None, pr
     }
 
 
-def _as_text(machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]) -> Iterator[str]:
+def _as_text(
+    machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]
+) -> Iterator[str]:
     quota = "none" if machine.cpu_quota is None else f"{machine.cpu_quota:g}"
     limit = report.describe_memory(machine.cgroup_memory) if machine.cgroup_memory else "none"
     yield f"Machine       {machine.arch}, {len(machine.cores)} cores, {len(machine.cpus)} CPUs"

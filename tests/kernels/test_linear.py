@@ -26,7 +26,9 @@ def test_float_product(variant, m, n, k, weight_dtype, dtype, biased, seed):
     bias = torch.randn(n).to(dtype) if biased else None
     packed = linear.pack(weight)
     rounds = weight_dtype == torch.bfloat16 and variant_named(variant).multiplies_bfloat16
-    exact = (x.bfloat16() if rounds else x).double() @ weight.double().T + (bias.double() if biased else 0)
+    exact = (x.bfloat16() if rounds else x).double() @ weight.double().T + (
+        bias.double() if biased else 0
+    )
     assert_rounded(linear.linear(x, packed, bias), exact, slack=4e-7 * k)
     assert torch.equal(unpacked(packed), weight.double())
     assert packed.data.nbytes == linear.packed_bytes(n, k, weight_dtype)
