@@ -47,7 +47,7 @@ VARIANTS = (
     Variant("neon", "arm", frozenset({"asimd"}), 20e9),
     Variant("mma", "power", frozenset({"mma"}), 150e9, multiplies_bfloat16=True),
     Variant("vsx3", "power", frozenset({"vsx3"}), 30e9),
-    Variant("vsx", "power", frozenset({"vsx"}), 30e9),
+    Variant("vsx", "power", frozenset({"vsx2"}), 30e9),
     Variant("generic", None, frozenset(), 15e9),
 )
 
@@ -106,5 +106,5 @@ def _power_features(line: str) -> list[str]:
     match = re.search(r"power(\d+)", line.lower())
     generation = int(match[1]) if match else 0
     vector = ["altivec"] if "altivec" in line else []
-    firsts = {"vsx": 7, "vsx3": 9, "mma": 10}
+    firsts = {"vsx": 7, "vsx2": 8, "vsx3": 9, "mma": 10}
     return vector + [name for name, since in firsts.items() if generation >= since]

@@ -87,6 +87,7 @@ def test_plans_hold_the_rules(name, snapshot):
         ("xeon-nehalem-4s-smt2-sparse-nodes", "generic", "sse4_2"),
         ("arm-biglittle-no-numa", "i8mm", "i8mm"),
         ("power9-gpu-memory-nodes", "vsx3", "vsx"),
+        ("power7-256cpu-sparse-nodes", "generic", "vsx"),
         ("s390x-z13-lpar-drawer", "generic", "vx"),
         ("riscv-milkv-pioneer-4n", "generic", "v"),
     ],
