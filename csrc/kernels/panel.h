@@ -49,18 +49,21 @@ void multiply_tile(const float* a, int64_t a_stride, const T* w, int64_t panel_s
     for (int v = 0; v < 2 * Panels; ++v)
       sums[r][v] = add ? load(c + r * c_stride + v * kLanes) : F{};
   }
+  // This tile fills AVX2's registers. GCC spills it unless it must read each activation again for
+  // the second panel, and keep each sum where it is.
+  constexpr bool kCrowded = kLanes == 8 && Rows == 3 && Panels == 2;
   const auto one_input = [&](int k) __attribute__((always_inline)) {
     CB_UNROLL
     for (int p = 0; p < Panels; ++p) {
       F weights[2];
       load_panel(w + p * panel_stride + k * kPanel, weights);
-      // In AVX2's 16 registers, keeping three activations for the next panel would spill a sum.
-      if constexpr (kLanes == 8 && Rows == 3 && Panels > 1) asm("" : "+r"(a));
+      if constexpr (kCrowded) asm("" : "+r"(a));
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const F x = splat(a[r * a_stride + k]);
         sums[r][2 * p] = fma(x, weights[0], sums[r][2 * p]);
         sums[r][2 * p + 1] = fma(x, weights[1], sums[r][2 * p + 1]);
+        if constexpr (kCrowded) asm("" : "+x"(sums[r][2 * p]), "+x"(sums[r][2 * p + 1]));
       }
     }
   };
