@@ -194,7 +194,9 @@ def drop(library: Path, error: BuildError) -> Path:
 def build(output: Path, objects: Path, options: Options | None = None) -> list[Path]:
     """Builds the libraries into `output`, and returns the files that it wrote."""
     options = options or Options()
-    optional = {library_of(name) for name in VARIANTS.keys() - {"generic", *options.variants}}
+    # Tests must not pass by leaving a variant out.
+    required = VARIANTS if options.tests else ("generic", *options.variants)
+    optional = {library_of(name) for name in VARIANTS if name not in required}
     output.mkdir(parents=True, exist_ok=True)
     objects.mkdir(parents=True, exist_ok=True)
     cpus = len(os.sched_getaffinity(0))

@@ -20,6 +20,7 @@ struct IntegerDot {
 };
 
 struct Dot4 : IntegerDot {
+  using Words = uint16_t __attribute__((vector_size(64)));
   using Activation = int8_t;
   static constexpr int kBlock = 32, kDepth = 4, kLargest = 127;
 
@@ -29,7 +30,7 @@ struct Dot4 : IntegerDot {
   }
   static CB_INLINE Vector multiply(Vector w, Vector a) { return _mm512_maddubs_epi16(w, a); }
   static CB_INLINE Vector accumulate(Vector sum, Vector w, Vector a) {
-    return in_order(_mm512_add_epi16(sum, multiply(w, a)));
+    return in_order(Vector(Words(sum) + Words(multiply(w, a))));
   }
   static CB_INLINE F finish(Vector sum) {
     return to_float(I(_mm512_madd_epi16(sum, Vector(I{} + 0x10001))));

@@ -172,6 +172,7 @@ def test_the_build_drops_only_what_the_compiler_lacks(tmp_path):
         ("simd/generic.h", "error: no such type", ()),
         ("-mamx-tile", "g++: fatal error: Killed signal terminated program cc1plus", ()),
         ("-mamx-tile", "g++: error: no such option", ("--variants", "amx")),
+        ("-mamx-tile", "g++: error: no such option", ("--tests",)),
     ],
 )
 def test_other_failures_end_the_build(tmp_path, rejected, complaint, options):
