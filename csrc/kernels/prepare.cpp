@@ -11,14 +11,17 @@ template <class Form>
 CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) {
   constexpr int kVectors = Form::kRun / kLanes;
   F values[kVectors];
+  // Magnitudes are compared as integers, so that NaN wins.
+  const auto larger = [](I a, I b) { return a > b ? a : b; };
   I largest = {};
   CB_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     values[v] = count > v * kLanes ? load_some(x + v * kLanes, count - v * kLanes) : F{};
-    // Compared as integers, so that NaN wins.
-    largest = I(abs(values[v])) > largest ? I(abs(values[v])) : largest;
+    largest = larger(largest, I(abs(values[v])));
+    if (kLimitsPairs<typename Form::Dot>)
+      largest = larger(largest, I(abs(values[v] + exchange(values[v], 1))));
   }
-  const float peak = bit_cast<float>(reduce(largest, [](I a, I b) { return a > b ? a : b; }));
+  const float peak = bit_cast<float>(reduce(largest, larger));
   // A run that is not finite gets codes of 0 and a scale that makes every product NaN.
   const bool usable = peak > 1e-30f && peak < kInfinity;
   const float to_code = Form::Dot::kLargest / peak;
@@ -31,6 +34,15 @@ CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) 
   }
   run.scale = peak * (1.f / Form::Dot::kLargest);
   if (Form::kZeroPoints) run.offset = -kZeroStep * reduce_sum(to_float(total));
+  if (constexpr int kBias = kCodeBias<typename Form::Dot>; kBias != 0)
+    run.offset = -kBias * reduce_sum(to_float(total));
+}
+
+template <class Form>
+CB_INLINE void copy(const float* x, int64_t count, typename Form::Run& run) {
+  map(count, same, run.values, x);
+  std::fill(run.values + count, run.values + Form::padded(count),
+            typename Form::Unit::Activation{});
 }
 
 void check(Op& op) {
@@ -59,7 +71,7 @@ void run(const Op& op, Team& team, int64_t begin, int64_t end) {
       auto* to = block.runs + row % kRowBlock;
       for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
         if constexpr (!Form::kQuantized)
-          map(std::min<int64_t>(Form::kRun, width - k), same, to->values, in + k);
+          copy<Form>(in + k, std::min<int64_t>(Form::kRun, width - k), *to);
         else if (width - k >= Form::kRun)
           quantize<Form>(in + k, Form::kRun, *to);
         else

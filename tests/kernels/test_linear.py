@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cpu_backend.host.isa import variant_named
 from cpu_backend.kernels import linear
 from tests.kernels.support import assert_rounded, dtypes, examples, padded, seeds, threads
 
@@ -19,12 +20,15 @@ def unpacked(packed):
 
 @examples(80)
 @given(rows, outputs, inputs, dtypes, dtypes, st.booleans(), seeds)
-def test_float_product(m, n, k, weight_dtype, dtype, biased, seed):
+def test_float_product(variant, m, n, k, weight_dtype, dtype, biased, seed):
     torch.manual_seed(seed)
     x, weight = padded((m, k), dtype), padded((n, k), weight_dtype)
     bias = torch.randn(n).to(dtype) if biased else None
     packed = linear.pack(weight)
-    exact = x.double() @ weight.double().T + (bias.double() if biased else 0)
+    rounds = weight_dtype == torch.bfloat16 and variant_named(variant).multiplies_bfloat16
+    exact = (x.bfloat16() if rounds else x).double() @ weight.double().T + (
+        bias.double() if biased else 0
+    )
     assert_rounded(linear.linear(x, packed, bias), exact, slack=4e-7 * k)
     assert torch.equal(unpacked(packed), weight.double())
     assert packed.data.nbytes == linear.packed_bytes(n, k, weight_dtype)
@@ -39,10 +43,10 @@ def test_integer_product(m, n, k, dtype, bits, seed):
     held = unpacked(packed)
     step = weight.double().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
     assert ((held - weight.double()).abs() <= 1.6 * step).all()
-    # Each activation is off by at most half a step of 8 bits, and those errors are independent.
-    noise = x.double().abs().amax(1, keepdim=True) / 254 * held.norm(dim=1)
+    # Each activation is off by at most half a step of 7 bits, and those errors are independent.
+    noise = x.double().abs().amax(1, keepdim=True) / 126 * held.norm(dim=1)
     error = linear.linear(x, packed, bias, torch.float32) - (x.double() @ held.T + bias)
-    assert (error.abs() <= 3.5 * noise + 1e-5).all()
+    assert (error.abs() <= 2.5 * noise + 1e-5).all()
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.0060), (4, 0.0770)])
@@ -74,6 +78,14 @@ def test_the_largest_integer_sums_do_not_overflow(bits, m, w, a):
         out.double(), a * unpacked(packed).sum(1).expand(m, -1), rtol=1e-4, atol=0
     )
     torch.testing.assert_close(out, torch.full_like(out, w * a * k), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("pair", [(1, 1), (1, -1), (-1, -1), (1, 0), (0.504, 0.496), (-1, -0.004)])
+def test_neighbouring_8_bit_products_do_not_saturate(pair):
+    x = torch.tensor(pair, dtype=torch.float32).repeat(5, 32)
+    weight = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat(4, 32)
+    out = linear.linear(x, linear.pack(weight, 8))
+    torch.testing.assert_close(out, x @ weight.T, rtol=0, atol=0.6)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
