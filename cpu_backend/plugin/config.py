@@ -1,9 +1,9 @@
 """The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
 
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import VllmConfig
 
 from cpu_backend.kernels import native
-from cpu_backend.plugin import attention, resources, unsupported
+from cpu_backend.plugin import attention, compilation, resources, unsupported
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 
@@ -11,7 +11,7 @@ WORKER = "cpu_backend.plugin.worker.CPUWorker"
 def apply_defaults(config: VllmConfig) -> None:
     """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
     unsupported.refuse(config)
-    config.compilation_config.mode = CompilationMode.NONE
+    compilation.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
     # plain PyTorch, unless the layers package has a kernel of ours for it.
     config.compilation_config.custom_ops = ["none"]

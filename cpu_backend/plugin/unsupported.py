@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from vllm import envs
-from vllm.config import CompilationMode, ModelConfig, VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels.attention import BLOCK_MULTIPLE
-from cpu_backend.plugin import quantization
+from cpu_backend.plugin import compilation, quantization
 
 _OTHER_MODEL = "Choose a dense text decoder, such as Llama, Qwen3, Gemma 3 or GPT-2."
 _DEVICE_LOAD_FORMATS = (
@@ -33,6 +33,7 @@ def refuse(config: VllmConfig) -> None:
         *_cache_problems(config),
         *_parallel_problems(config),
         *_gpu_problems(config),
+        *compilation.problems(config),
     ]
     if problems:
         raise Refusal("\n".join(problems))
@@ -117,13 +118,6 @@ def _parallel_problems(config: VllmConfig) -> Iterator[str]:
 
 
 def _gpu_problems(config: VllmConfig) -> Iterator[str]:
-    mode = config.compilation_config.mode
-    if mode not in (None, CompilationMode.NONE):
-        yield (
-            f"Compilation mode {CompilationMode(mode).name} is not supported: cpu-backend replays "
-            "each step natively instead of using torch.compile. Remove the mode from "
-            "--compilation-config."
-        )
     backend = config.attention_config.backend
     if backend is not None and backend.name != "CPU_ATTN":
         yield (
@@ -140,7 +134,6 @@ def _gpu_problems(config: VllmConfig) -> Iterator[str]:
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--offload-group-size": offload.prefetch.offload_group_size,
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
-        "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--numa-bind": config.parallel_config.numa_bind,
     }
     for option, value in gpu_options.items():

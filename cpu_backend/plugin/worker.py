@@ -12,7 +12,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compat, layers, resources
+from cpu_backend.plugin import compat, compilation, layers, resources
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.runner import CPUModelRunner
@@ -48,13 +48,15 @@ class CPUWorker(Worker):
         with compat.uncommitted_kv_cache():
             super().initialize_from_config(kv_cache_config)
 
-    @inert_accelerator()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        with layers.refusing_gpu_kernels():
+        # Dynamo does not run among the stand-ins.
+        config = self.vllm_config
+        scope = compilation.compiling(config) if compilation.wanted(config) else inert_accelerator()
+        with scope, layers.refusing_gpu_kernels():
             self.model_runner.warm_up()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return CompilationTimes(language_model=config.compilation_config.compilation_time, encoder=0.0)
 
     @inert_accelerator()
     def execute_model(self, scheduler_output: Any) -> Any:

@@ -11,6 +11,7 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from cpu_backend.plugin import compilation
 from cpu_backend.plugin.runner import eager
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
@@ -59,7 +60,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         _, hidden = self._dummy_run(MIN_TOKENS)
         if hidden is not None:
             self.model.compute_logits(hidden)
-        if not self.model_config.enforce_eager:
+        if not self.model_config.enforce_eager and not compilation.wanted(self.vllm_config):
             # That step left one token per row and no cache slots, so any part of it is valid too.
             self._recording = record(self)
 

@@ -1,0 +1,66 @@
+"""The opt-in torch.compile route: Inductor compiles what lies between our kernels.
+
+It takes the place of replay. vLLM drives it, and keeps its artifacts in vLLM's own cache.
+"""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from vllm.config import CompilationMode, VllmConfig
+
+from cpu_backend.kernels import native
+
+_BACKEND = "inductor"
+_CACHE_KEY = "cpu_backend_kernels"
+
+
+def wanted(config: VllmConfig) -> bool:
+    compilation = config.compilation_config
+    return bool(compilation.backend == _BACKEND and compilation.mode != CompilationMode.NONE)
+
+
+def problems(config: VllmConfig) -> Iterator[str]:
+    mode, backend = config.compilation_config.mode, config.compilation_config.backend
+    if mode not in (None, CompilationMode.NONE) and backend != _BACKEND:
+        yield (
+            f"Compilation mode {CompilationMode(mode).name} is not supported with the {backend} "
+            f'backend. Add "backend": "{_BACKEND}" to --compilation-config, or remove the mode, '
+            "and cpu-backend replays each step natively, which is faster."
+        )
+    compiler = os.environ.get("CXX", "g++")  # Inductor's own choice.
+    if wanted(config) and shutil.which(compiler) is None:
+        yield (
+            f"The {_BACKEND} backend needs a C++ compiler, but {compiler} was not found. Install "
+            "it, name another in CXX, or remove --compilation-config: nothing else needs one."
+        )
+
+
+def configure(config: VllmConfig) -> None:
+    compilation = config.compilation_config
+    if not wanted(config):
+        compilation.mode = CompilationMode.NONE
+        return
+    # The only mode whose second start neither traces nor compiles.
+    compilation.mode = CompilationMode.VLLM_COMPILE
+    compilation.splitting_ops = []  # Pieces serve CUDA graphs.
+    compilation.ir_enable_torch_wrap = False
+    # Otherwise the thread count of the first start is compiled in.
+    compilation.inductor_compile_config.setdefault("cpp.dynamic_threads", True)
+    # vLLM keys its cache by additional_config too.
+    kernels = f"{importlib.metadata.version('cpu-backend')} {native.variant()}"
+    config.additional_config = {**config.additional_config, _CACHE_KEY: kernels}
+
+
+@contextmanager
+def compiling(config: VllmConfig) -> Iterator[None]:
+    """The scope of the model's first step, which compiles it or loads it from the cache."""
+    for layer in config.compilation_config.static_forward_context.values():
+        layer.use_direct_call = False  # As one opaque op, attention finds each step's batch.
+    # Inductor tunes a product only if its weight is a constant.
+    tuning = config.compilation_config.inductor_compile_config.get("max_autotune")
+    with torch._inductor.config.patch({"freezing": True} if tuning else {}):
+        yield
