@@ -1,0 +1,111 @@
+"""Show, check or shrink the store of packed weights and recorded steps."""
+
+import argparse
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from cpu_backend.cli.bench_table import table
+from cpu_backend.errors import Refusal
+from cpu_backend.host import settings
+from cpu_backend.host.units import format_bytes
+from cpu_backend.store import Store, upkeep
+
+
+def main(argv: Sequence[str]) -> int:
+    options = _parser().parse_args(argv)
+    store = Store(settings.cache_dir(), settings.cache_size())
+    try:
+        report, text = options.action(store, options)
+    except OSError as error:
+        raise Refusal(
+            f"The store in {store.folder.path} cannot be used: {error}. Mend that and try again, "
+            f"or name another folder in {settings.CACHE_DIR}."
+        ) from None
+    print(json.dumps(report) if options.json else text)
+    return 1 if report.get("damaged") else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cpu-backend cache", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="{list,verify,prune}")
+    for name, action in {"list": _list, "verify": _verify, "prune": _prune}.items():
+        command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(action=action)
+    size = commands.choices["prune"].add_mutually_exclusive_group()
+    size.add_argument("--max-size", metavar="SIZE", help="in place of the cap, such as 4GiB")
+    size.add_argument("--all", dest="max_size", action="store_const", const="0", help="--max-size 0")
+    return parser
+
+
+def _list(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Show the entries, most recently used first."""
+    found = upkeep.survey(store.folder)
+    entries = [_describe(record) for record in found.records]
+    header = ["entry", "kind", "model", "format", "variant", "size", "last used", "state"]
+    lines = [table(header, [_row(entry) for entry in entries])] if entries else []
+    lines.append(f"{store.folder.path}: {_totals(found)} of at most {format_bytes(store.cap)}")
+    report = {"folder": str(store.folder.path), "entries": entries, "cap_bytes": store.cap}
+    return report | {"artifacts": len(found.artifacts), "bytes": found.size}, "\n".join(lines)
+
+
+def _verify(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Check every byte against its SHA-256. Exits with 1 if an entry is damaged."""
+    damaged = store.verify()
+    lines = [f"{name[:12]}: {fault}" for name, fault in damaged.items()]
+    verdict = f"{len(damaged)} damaged. A start rebuilds them, and `prune` removes them."
+    lines.append(f"{_totals(upkeep.survey(store.folder))}: {verdict if damaged else 'all sound.'}")
+    return {"damaged": damaged}, "\n".join(lines)
+
+
+def _prune(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    """Remove what is damaged or left over, then the least recently used entries over the cap."""
+    cap = store.cap
+    if options.max_size is not None:
+        cap = settings.size_or_zero({"--max-size": options.max_size}, "--max-size", cap)
+    before, after = upkeep.prune(store.folder, cap, damaged=store.verify() if cap else ())
+    removed, freed = len(before.records) - len(after.records), before.size - after.size
+    in_use = sum(record.in_use for record in after.records)
+    text = f"Removed {_count(removed, 'entry', 'entries')}, {format_bytes(freed)}."
+    text += f" Left: {_totals(after)}" + (f"; {in_use} in use." if in_use else ".")
+    return {"removed_entries": removed, "freed_bytes": freed, "bytes": after.size}, text
+
+
+def _describe(record: upkeep.Record) -> dict[str, Any]:
+    state = "in use" if record.in_use else "idle"
+    if record.entry is None:
+        state = "damaged" if record.damage else "other format"
+    return {
+        "id": record.id,
+        "key": record.entry.key if record.entry else {},
+        "names": len(record.entry.names) if record.entry else 0,
+        "artifacts": len(record.artifacts),
+        "bytes": sum(artifact.size for artifact in record.artifacts),
+        "last_used": record.last_used,
+        "state": state,
+    }
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    key = entry["key"]
+    form = key.get("quantization") or key.get("dtype")
+    words = (key.get("kind"), key.get("model"), form, key.get("variant"))
+    return [
+        entry["id"][:12],
+        *(str(word or "-") for word in words),
+        format_bytes(entry["bytes"]),
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"])),
+        entry["state"],
+    ]
+
+
+def _totals(found: upkeep.Survey) -> str:
+    entries = _count(len(found.records), "entry", "entries")
+    artifacts = _count(len(found.artifacts), "artifact", "artifacts")
+    return f"{entries}, {artifacts}, {format_bytes(found.size)}"
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"

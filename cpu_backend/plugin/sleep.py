@@ -1,0 +1,73 @@
+"""Sleep and wake. Memory is given back but keeps its addresses, so recorded steps stay valid."""
+
+from collections.abc import Collection
+from typing import Any
+
+from vllm.logger import init_logger
+
+from cpu_backend.errors import Refusal
+from cpu_backend.kernels import pages
+
+logger = init_logger(f"vllm.{__name__}")
+
+WEIGHTS, KV_CACHE = "weights", "kv_cache"
+
+
+class Sleeper:
+    """Keeps track of what a worker has given back."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._asleep: set[str] = set()
+        self._loaded = True
+        self.cache_is_empty = False
+        """Whether no step has run since the KV cache was freed. The worker clears it."""
+
+    def sleep(self, level: int) -> None:
+        if WEIGHTS in self._asleep:
+            logger.warning("The worker is asleep already, so nothing changes.")
+            return
+        self.discard([KV_CACHE])
+        if level == 2:
+            self._unload()
+        else:
+            self._worker.weights.sleep()
+        self._asleep.add(WEIGHTS)
+
+    def discard(self, tags: Collection[str]) -> None:
+        if set(tags) != {KV_CACHE}:
+            logger.warning("Only %s can be discarded, not %s. Nothing changes.", KV_CACHE, tags)
+            return
+        pages.release(self._worker.model_runner.kv_caches)
+        self._asleep.add(KV_CACHE)
+        self.cache_is_empty = True
+
+    def wake_up(self, tags: Collection[str] | None) -> None:
+        waking = set(tags or self._asleep)
+        if not waking or not waking <= self._asleep:
+            asleep = " and ".join(sorted(self._asleep)) or "nothing"
+            logger.warning("Cannot wake %s when %s is asleep. Nothing changes.", tags, asleep)
+            return
+        if WEIGHTS in waking and self._loaded and not self._worker.weights.wake():
+            self._unload()
+        # The KV cache takes pages as it is used. Requests may follow at once, so weights that
+        # nobody has reloaded are loaded now.
+        if waking == self._asleep and not self._loaded:
+            self.reload()
+        self._asleep -= waking
+
+    def reload(self, path: str | None = None) -> None:
+        """Build the model again, from its checkpoint as that is now, or from the one at `path`."""
+        if not self.cache_is_empty:
+            raise Refusal(
+                "The KV cache holds what the present weights computed, so they cannot be replaced "
+                "now. Call sleep(level=2) first."
+            )
+        self._unload()
+        self._worker.rebuild_model(path)
+        self._loaded = True
+
+    def _unload(self) -> None:
+        self._worker.model_runner.forget_recording()
+        self._worker.weights.discard()
+        self._loaded = False

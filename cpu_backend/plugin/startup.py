@@ -1,0 +1,28 @@
+"""What is left of a start once the store is warm is imports. This spares the second round."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def fork_engines() -> None:
+    """Have the `vllm` command fork its engine, as `vllm.LLM` does, unless the user has chosen.
+
+    The command spawns only because GPU drivers do not survive a fork.
+    """
+    if "vllm.entrypoints.cli.main" in sys.modules and _START_METHOD not in os.environ:
+        os.environ[_START_METHOD] = "fork"
+        os.register_at_fork(after_in_child=_end_with_parent)
+
+
+def _end_with_parent(main_thread: int | None = threading.main_thread().ident) -> None:
+    """A forked engine has the server's socket too, and as an orphan would keep the port taken."""
+    if threading.get_ident() == main_thread:  # The signal comes when the forking *thread* ends.
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))

@@ -1,0 +1,165 @@
+"""Loads a model's weights from the store, or from its checkpoint and into the store.
+
+An entry holds each matrix packed, and every other tensor of the state as the loader left it. So
+vLLM's steps after loading run alike on both paths.
+"""
+
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from cpu_backend.host.units import format_bytes
+from cpu_backend.kernels.linear import Format, PackedWeight
+from cpu_backend.plugin import compat
+from cpu_backend.plugin.stored import keys
+from cpu_backend.plugin.stored.matrices import Matrices, view
+from cpu_backend.plugin.stored.shelf import Shelf
+from cpu_backend.store import Damaged, Key, Lease, Mapped, Store
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class StoredWeights:
+    """The weights of one model, from their loading on. `nodes` are the rank's memory nodes."""
+
+    def __init__(self, config: VllmConfig, shelf: Shelf, nodes: Collection[int]) -> None:
+        self.key: Key | None = None
+        """None if the store is off, or cannot stand in for this loader or model."""
+        self.matrices = Matrices({}, {})
+        self._config, self._shelf, self._nodes = config, shelf, nodes
+        self._lease: Lease | None = None
+        self._checkpoint: list[str] = []
+        self._labels: dict[str, str] = {}
+        self._plain: dict[str, Any] = {}
+
+    @contextmanager
+    def loading(self, get_model: Callable[[], torch.nn.Module]) -> Iterator[None]:
+        """The scope in which the model is loaded and packed."""
+        with compat.around_checkpoint_reading(self._load):
+            yield
+        state = get_model().state_dict(keep_vars=True)
+        weights = {self._labels.get(n, n): t for n, t in state.items() if hasattr(t, "packed")}
+        self.matrices = Matrices(weights, {})
+        if self._lease:
+            self.matrices.files.update({name: self._lease.names[name] for name in weights})
+        elif self.key:
+            self._save(self.key)
+        self._plain = {}
+        self.matrices.localize(self._nodes)
+        if self._lease:
+            shared = format_bytes(self.matrices.mapped_bytes)
+            logger.info("%s of weights are mapped from %s", shared, self._shelf.store.folder.path)
+
+    def sleep(self) -> None:
+        if not self.matrices.files:
+            self._spill()
+        self.matrices.release(self._shelf.store)
+
+    def wake(self) -> bool:
+        """Whether the weights are back. If not, they must be loaded again."""
+        try:
+            self.matrices.restore(self._shelf.store)
+        except Damaged as damage:
+            self._shelf.report_damage(damage)
+            return False
+        return True
+
+    def discard(self) -> None:
+        self.matrices.discard(self._shelf.store)
+        self.close()
+
+    def close(self) -> None:
+        if self._lease:
+            self._lease.close()
+        self._lease, self.matrices = None, Matrices({}, {})
+
+    def _load(self, model: Any, files: Callable[[], list[str]], read: Callable[[], None]) -> None:
+        if not self._shelf.enabled or getattr(model, "secondary_weights", None):
+            read()
+            return
+        state = {name: t for name, t in model.state_dict(keep_vars=True).items() if t.numel()}
+        self._labels = {name: _label(name, tensor) for name, tensor in state.items()}
+        self._checkpoint = files()
+        self.key = keys.weights_key(self._config, model, self._checkpoint)
+        self._lease = self._shelf.load(self.key)
+        if self._lease:
+            _restore(state, {name: self._lease.names[self._labels[name]] for name in state})
+            logger.info("Found the weights in the store, so the checkpoint is not read")
+            return
+        before = _outline(model)
+        read()
+        if _outline(model) != before:
+            logger.info("This model changes its own structure as it loads, so it is not stored")
+            self.key = None
+            return
+        for name, tensor in state.items():
+            if not hasattr(tensor, "packed_format"):
+                self._plain[self._labels[name]] = _bytes(tensor).clone().numpy()
+
+    def _save(self, key: Key) -> None:
+        try:
+            unchanged = keys.checkpoint_identity(self._checkpoint) == key["checkpoint"]
+        except OSError:
+            unchanged = False
+        if not unchanged:
+            self.key = None
+            return
+
+        def adopt(name: str, file: Mapped) -> None:
+            if name in self.matrices.weights:
+                self.matrices.adopt(name, file)
+
+        self._lease = self._shelf.save(key, self.matrices.contents() | self._plain, adopt)
+        if self._lease is None:
+            self.matrices.detach()
+
+    def _spill(self) -> None:
+        """Put weights that are not in the store into nameless files, to wake from."""
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                store = Store(Path(folder), sys.maxsize, self._shelf.store.cpus)
+                lease = store.save({}, self.matrices.contents())
+                store.in_parallel(Mapped.evict, set(lease.names.values()))
+                lease.close()
+            self.matrices.files.update(lease.names)
+        except OSError as error:
+            logger.warning("The weights stay in memory, for want of a place on disk: %s", error)
+
+
+def _label(name: str, tensor: Any) -> str:
+    form = tensor.packed_format.name if hasattr(tensor, "packed_format") else str(tensor.dtype)
+    return f"{name} {form.removeprefix('torch.').lower()}{list(tensor.shape)}"
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1).view(torch.uint8)
+
+
+def _restore(state: dict[str, Any], files: dict[str, Mapped]) -> None:
+    made: dict[tuple[Mapped, Format, torch.Size], PackedWeight] = {}
+    for number, (name, tensor) in enumerate(state.items()):
+        data = view(files[name])
+        if not hasattr(tensor, "packed_format"):
+            tensor.data.copy_(data.view(tensor.dtype).view(tensor.shape))
+        elif tensor.numel():  # Not yet done under another name.
+            packed = PackedWeight(data, tensor.packed_format, *tensor.shape)
+            tensor.packed = made.setdefault((files[name], packed.format, tensor.shape), packed)
+            # vLLM would tie a head to an embedding that is empty in the same way.
+            tensor.data = torch.empty(0, number, dtype=tensor.dtype)
+
+
+def _outline(model: torch.nn.Module) -> dict[tuple[str, str], object]:
+    """Which tensors the model holds. A warm start could not repeat a change to this."""
+    return {
+        (path, name): (id(value), hasattr(value, "packed_format") or (value.shape, value.dtype))
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | module._parameters | module._buffers).items()
+        if isinstance(value, torch.Tensor)
+    }
