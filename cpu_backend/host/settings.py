@@ -6,11 +6,14 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from pathlib import Path
 
 from cpu_backend.errors import Refusal
 
 ACTIVATION = "CPU_BACKEND"
 ISA = "CPU_BACKEND_ISA"
+CACHE_DIR = "CPU_BACKEND_CACHE_DIR"
+CACHE_SIZE = "CPU_BACKEND_CACHE_SIZE"
 KV_CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 THREADS_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 RESERVED_CPUS = "VLLM_CPU_NUM_OF_RESERVED_CPU"
@@ -22,7 +25,10 @@ OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
 NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 PRELOAD = "LD_PRELOAD"
 TARGET_DEVICE = "VLLM_TARGET_DEVICE"
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+COMPILER = "CXX"
 
+_DEFAULT_CACHE_SIZE = 50 << 30
 _OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _SWITCH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -70,6 +76,36 @@ def requested_isa(environ: Mapping[str, str] = os.environ) -> str | None:
 def skips_plugins(environ: Mapping[str, str] = os.environ) -> bool:
     """Whether vLLM is told to use its built-in CPU platform, and so never asks for ours."""
     return _automatic_or(environ, TARGET_DEVICE) == "cpu"
+
+
+def cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
+    """The folder that holds the store. It need not exist."""
+    if _automatic_or(environ, CACHE_DIR) is not None:
+        folder = environ[CACHE_DIR].strip().strip("\"'")
+    else:
+        base = environ.get("XDG_CACHE_HOME", "")
+        folder = os.path.join(base if os.path.isabs(base) else "~/.cache", "cpu-backend")
+    return Path(os.path.expanduser(folder)).absolute()
+
+
+def cache_size(environ: Mapping[str, str] = os.environ) -> int:
+    """The store's cap in bytes. 0 turns the store off."""
+    return size_or_zero(environ, CACHE_SIZE, _DEFAULT_CACHE_SIZE)
+
+
+def size_or_zero(values: Mapping[str, str], name: str, default: int) -> int:
+    """A size for which 0 means nothing, and not the default."""
+    return default if _automatic_or(values, name) is None else _size(values, name) or 0
+
+
+def chooses_start_method(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether the user has told vLLM how to start its processes."""
+    return START_METHOD in environ
+
+
+def compiler(environ: Mapping[str, str] = os.environ) -> str:
+    """The C++ compiler that Inductor will call."""
+    return environ.get(COMPILER, "g++")
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:

@@ -74,6 +74,11 @@ def variant() -> str:
     return chosen
 
 
+def variant_path() -> Path:
+    """The library that holds the kernels in use."""
+    return PATH.with_name(f"{PATH.stem}_{variant()}.so")
+
+
 def kernel(name: str) -> Kernel:
     return _find(variant(), name)
 

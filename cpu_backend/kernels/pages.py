@@ -1,8 +1,10 @@
 """Untouched memory for weights and activations, on huge pages where those help."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
+from collections.abc import Iterable
 
 import torch
 
@@ -23,6 +25,21 @@ def fresh(size: int, huge: bool = True) -> torch.Tensor:
     whole = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -whole.data_ptr() % _HUGE_PAGE
     return whole[start : start + size]
+
+
+def release(tensors: Iterable[torch.Tensor]) -> None:
+    """Gives back the pages of contiguous tensors, which lose their values but not their place."""
+    spans: list[list[int]] = []
+    for start, stop in sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors):
+        if spans and start < spans[-1][1] + _ALIGNMENT:  # Neighbours in a slab share pages.
+            spans[-1][1] = max(spans[-1][1], stop)
+        else:
+            spans.append([start, stop])
+    for start, stop in spans:
+        first, last = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        if first < last:
+            whole_pages = (ctypes.c_void_p(first), ctypes.c_size_t(last - first))
+            ctypes.CDLL(None).madvise(*whole_pages, mmap.MADV_DONTNEED)
 
 
 class Slabs:

@@ -163,6 +163,33 @@ def one_gloo_connection() -> AbstractContextManager[None]:
     return _replaced(distributed, "new_group", new_shared_group)
 
 
+def around_checkpoint_reading(
+    load: Callable[[torch.nn.Module, Callable[[], list[str]], Callable[[], None]], None],
+) -> AbstractContextManager[None]:
+    """Inside, vLLM's default loader calls `load(model, files, read)` to fill a model.
+
+    `files()` lists the checkpoint's files, and `read()` does what the loader would have done.
+    A loader of our own would take up `--load-format`, by which this one chooses its files.
+    """
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    load_weights = DefaultModelLoader.load_weights
+
+    def load_through(loader: Any, model: torch.nn.Module, model_config: Any) -> None:
+        def files() -> list[str]:
+            return loader._prepare_weights(
+                model_config.model,
+                None,
+                model_config.revision,
+                getattr(model, "fall_back_to_pt_during_load", True),
+                getattr(model, "allow_patterns_overrides", None),
+            )[1]
+
+        load(model, files, lambda: load_weights(loader, model, model_config))
+
+    return _replaced(DefaultModelLoader, "load_weights", load_through)
+
+
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
     original = getattr(owner, name)

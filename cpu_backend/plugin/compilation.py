@@ -4,7 +4,6 @@ It takes the place of replay. vLLM drives it, and keeps its artifacts in vLLM's 
 """
 
 import importlib.metadata
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from vllm.config import CompilationMode, VllmConfig
 
+from cpu_backend.host import settings
 from cpu_backend.kernels import native
 
 _BACKEND = "inductor"
@@ -31,7 +31,7 @@ def problems(config: VllmConfig) -> Iterator[str]:
             f'backend. Add "backend": "{_BACKEND}" to --compilation-config, or remove the mode, '
             "and cpu-backend replays each step natively, which is faster."
         )
-    compiler = os.environ.get("CXX", "g++")  # Inductor's own choice.
+    compiler = settings.compiler()
     if wanted(config) and shutil.which(compiler) is None:
         yield (
             f"The {_BACKEND} backend needs a C++ compiler, but {compiler} was not found. Install "
@@ -48,6 +48,9 @@ def configure(config: VllmConfig) -> None:
     compilation.mode = CompilationMode.VLLM_COMPILE
     compilation.splitting_ops = []  # Pieces serve CUDA graphs.
     compilation.ir_enable_torch_wrap = False
+    for name, value in vars(compilation.pass_config).items():
+        if name.startswith(("fuse_", "enable_")) and value is None:  # Each ends in a GPU kernel.
+            setattr(compilation.pass_config, name, False)
     # Otherwise the thread count of the first start is compiled in.
     compilation.inductor_compile_config.setdefault("cpp.dynamic_threads", True)
     # vLLM keys its cache by additional_config too.

@@ -2,6 +2,7 @@
 
 from vllm.config import VllmConfig
 
+from cpu_backend.host import settings
 from cpu_backend.kernels import native
 from cpu_backend.plugin import attention, compilation, resources, unsupported
 
@@ -37,5 +38,6 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
         # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
         config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
+    settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)

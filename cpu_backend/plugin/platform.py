@@ -10,7 +10,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from cpu_backend.plugin import compat
+from cpu_backend.plugin import compat, startup
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,6 +27,7 @@ class CPUBackendPlatform(Platform):
 
     def __init__(self) -> None:
         compat.require_supported_vllm()
+        startup.fork_engines()
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -34,7 +35,7 @@ class CPUBackendPlatform(Platform):
         return [torch.float32, torch.bfloat16, torch.float16]
 
     def is_sleep_mode_available(self) -> bool:
-        return True  # Lets the option through to our own refusal, which names the cure.
+        return True
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -15,7 +15,7 @@ from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.machine import Machine, Memory
 from cpu_backend.host.placement import place
-from cpu_backend.host.plan import Plan
+from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels import team
@@ -127,10 +127,15 @@ class RankResources:
         if self._binding and self._binding.is_stale():
             self._binding.pin(team.thread_ids())
 
-    def kv_cache_bytes(self) -> int:
-        """The cache's size, now that the weights are loaded and can be measured."""
+    @property
+    def rank(self) -> RankPlan:
+        return self._rank
+
+    def kv_cache_bytes(self, mapped: int) -> int:
+        """The cache's size, now that the weights are loaded: `mapped` bytes of them from files."""
         resident = psutil.Process().memory_info().rss
-        demand = footprint.demand(self._config, max(_private_bytes() - self._private_before, 0))
+        weights = max(_private_bytes() - self._private_before, 0) + mapped
+        demand = footprint.demand(self._config, weights)
         wish = footprint.wish(self._config, self._settings)
         cache = kv_cache.size_cache(_known(self._rank.memory), demand, wish)
         logger.info(

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
 
 from cpu_backend.errors import Refusal
@@ -21,7 +22,7 @@ class Sleeper:
         self._asleep: set[str] = set()
         self._loaded = True
         self.cache_is_empty = False
-        """Whether no step has run since the KV cache was freed. The worker clears it."""
+        """Whether no step has run since the KV cache was freed."""
 
     def sleep(self, level: int) -> None:
         if WEIGHTS in self._asleep:
@@ -38,7 +39,8 @@ class Sleeper:
         if set(tags) != {KV_CACHE}:
             logger.warning("Only %s can be discarded, not %s. Nothing changes.", KV_CACHE, tags)
             return
-        pages.release(self._worker.model_runner.kv_caches)
+        storages = {cache.untyped_storage() for cache in self._worker.model_runner.kv_caches}
+        pages.release(torch.empty(0, dtype=torch.uint8).set_(each) for each in storages)
         self._asleep.add(KV_CACHE)
         self.cache_is_empty = True
 
@@ -55,6 +57,11 @@ class Sleeper:
         if waking == self._asleep and not self._loaded:
             self.reload()
         self._asleep -= waking
+
+    def before_first_step(self) -> None:
+        if not self._loaded:  # A reload has failed, and its caller has carried on.
+            self.reload()
+        self.cache_is_empty = False
 
     def reload(self, path: str | None = None) -> None:
         """Build the model again, from its checkpoint as that is now, or from the one at `path`."""

@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 
-_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+from cpu_backend.host import settings
+
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -16,8 +17,8 @@ def fork_engines() -> None:
 
     The command spawns only because GPU drivers do not survive a fork.
     """
-    if "vllm.entrypoints.cli.main" in sys.modules and _START_METHOD not in os.environ:
-        os.environ[_START_METHOD] = "fork"
+    if "vllm.entrypoints.cli.main" in sys.modules and not settings.chooses_start_method():
+        os.environ[settings.START_METHOD] = "fork"
         os.register_at_fork(after_in_child=_end_with_parent)
 
 

@@ -92,7 +92,7 @@ class Program:
     """Call it with a token count. What it returns is its own memory, valid until the next call."""
 
     def __init__(self, graph: Graph, max_tokens: int) -> None:
-        self.max_tokens = max_tokens
+        self.graph, self.max_tokens = graph, max_tokens
         self._memory = _Memory(graph, max_tokens)
         self._parts: list[_NativeRun | _ForeignRun] = []
         for kind, run in groupby(graph.ops, type):

@@ -54,9 +54,13 @@ class Mapped:
             )
         self._require(digest(self.buffer) == self.artifact.digest, "been altered")
 
-    def release(self) -> None:
-        """Gives the pages back, but for those that another process maps. Reading restores them."""
+    def leave(self) -> None:
+        """Stops holding the pages, which the system may keep cached. Reading takes them again."""
         _libc.madvise(self.address, self.artifact.size, mmap.MADV_DONTNEED)
+
+    def evict(self) -> None:
+        """Leaves the pages, and frees those that no other process maps."""
+        self.leave()
         with contextlib.suppress(OSError), open_plain(self._path) as file:
             os.fdatasync(file.fileno())  # The kernel drops only what is on disk.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

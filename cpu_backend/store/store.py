@@ -47,7 +47,7 @@ class Store:
     def __init__(self, root: Path, cap: int, cpus: Collection[int] = ()) -> None:
         self.folder = Folder(root)
         self.cap = cap
-        self._cpus = cpus or os.sched_getaffinity(0)
+        self.cpus = cpus or os.sched_getaffinity(0)
 
     def load(self, key: Key) -> Lease | None:
         """Maps and checks the key's artifacts; None is a miss. Raises Damaged or OSError."""
@@ -72,7 +72,7 @@ class Store:
         self,
         key: Key,
         contents: dict[str, Any],
-        on_stored: Callable[[str, Mapped], None] = lambda name, mapped: None,
+        on_stored: Callable[[str, Mapped], None] | None = None,
     ) -> Lease:
         """Stores non-empty buffers by name. Raises OSError, and then there is no new entry.
 
@@ -91,7 +91,8 @@ class Store:
             mapped = self._put(artifact, contents[names[artifact][0]])
             for name in names[artifact]:
                 del contents[name]
-                on_stored(name, mapped)
+                if on_stored:
+                    on_stored(name, mapped)
             return mapped
 
         try:
@@ -118,9 +119,9 @@ class Store:
     def in_parallel(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         def spread() -> None:  # A new thread inherits the one CPU that its maker is pinned to.
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(0, self._cpus)
+                os.sched_setaffinity(0, self.cpus)
 
-        with ThreadPoolExecutor(min(len(self._cpus), _MOST_THREADS), initializer=spread) as pool:
+        with ThreadPoolExecutor(min(len(self.cpus), _MOST_THREADS), initializer=spread) as pool:
             return list(pool.map(work, items))
 
     def _map(self, artifact: Artifact) -> Mapped:

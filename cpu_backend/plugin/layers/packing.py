@@ -87,6 +87,7 @@ class _Matrix:
         self._packer = packer
         self._size = weight.numel()
         self._arrived = 0
+        weight.packed_format = linear.Format.of(weight.dtype, bits)
         # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
         weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
 

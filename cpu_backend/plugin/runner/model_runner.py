@@ -17,6 +17,7 @@ from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
 from cpu_backend.plugin.runner.recording import Recording, record
 from cpu_backend.plugin.runner.sampler import Sampler
+from cpu_backend.plugin.stored.programs import StoredPrograms
 from cpu_backend.replay import MIN_TOKENS
 
 
@@ -55,14 +56,18 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         )
 
     @torch.inference_mode()
-    def warm_up(self) -> None:
+    def warm_up(self, stored: StoredPrograms | None) -> None:
         """Run a tiny step, so that a model we cannot run fails now, and record the steps."""
         _, hidden = self._dummy_run(MIN_TOKENS)
         if hidden is not None:
             self.model.compute_logits(hidden)
         if not self.model_config.enforce_eager and not compilation.wanted(self.vllm_config):
             # That step left one token per row and no cache slots, so any part of it is valid too.
-            self._recording = record(self)
+            self._recording = record(self, stored)
+
+    def forget_recording(self) -> None:
+        """Steps run eagerly until the next warm-up."""
+        self._recording = None
 
     def execute_model(
         self, step: SchedulerOutput, intermediate_tensors: Any = None, **dummy_run: Any

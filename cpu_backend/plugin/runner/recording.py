@@ -10,6 +10,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_backend import replay
 from cpu_backend.plugin.attention import PagedBackend, PagedMetadata
+from cpu_backend.plugin.stored.programs import StoredPrograms
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -36,11 +37,11 @@ class Recording:
         return seconds
 
 
-def record(runner: StandaloneCPUModelRunner) -> Recording | None:
+def record(runner: StandaloneCPUModelRunner, stored: StoredPrograms | None) -> Recording | None:
     """Record the runner's model, or log why its steps will run eagerly."""
     try:
         _require_static_step(runner)
-        recording = _record(runner)
+        recording = _record(runner, stored)
     except replay.Unrecordable as reason:
         logger.warning("Steps run eagerly, which is slower than replaying them: %s", reason)
         return None
@@ -58,7 +59,7 @@ def _require_static_step(runner: StandaloneCPUModelRunner) -> None:
                 raise replay.Unrecordable(f"{group.backend.__name__} prepares each batch in Python")
 
 
-def _record(runner: StandaloneCPUModelRunner) -> Recording:
+def _record(runner: StandaloneCPUModelRunner, stored: StoredPrograms | None) -> Recording:
     model, buffers, tables = runner.model, runner.input_buffers, runner.block_tables
     metadata = {
         layer: PagedMetadata(buffers.query_start_loc, buffers.seq_lens, block_table, slots)
@@ -83,7 +84,18 @@ def _record(runner: StandaloneCPUModelRunner) -> Recording:
     def decode(tokens: int) -> torch.Tensor:
         return model.compute_logits(forward(tokens))
 
-    return Recording(
-        forward=replay.record(forward, runner.max_num_tokens, _PYTHON_OPS),
-        decode=replay.record(decode, min(runner.max_num_reqs, runner.max_num_tokens), _PYTHON_OPS),
-    )
+    tokens, requests = runner.max_num_tokens, min(runner.max_num_reqs, runner.max_num_tokens)
+
+    def record_both() -> dict[str, replay.Program]:
+        return {
+            "forward": replay.record(forward, tokens, _PYTHON_OPS),
+            "decode": replay.record(decode, requests, _PYTHON_OPS),
+        }
+
+    if stored is None:
+        return Recording(**record_both())
+    static = {"input_ids": buffers.input_ids, "positions": buffers.positions}
+    for layer, paging in metadata.items():
+        static |= {f"{layer} {name}": tensor for name, tensor in vars(paging).items()}
+    limits = [tokens, requests, tables.block_sizes]
+    return Recording(**stored.recall_or(record_both, lambda: decode(2), model, static, limits))

@@ -24,7 +24,7 @@ class Matrices:
 
     @property
     def mapped_bytes(self) -> int:
-        return sum({self.files[name].artifact: self._data(name).nbytes for name in self._mapped()}.values())
+        return sum(file.artifact.size for file in {self.files[name] for name in self._mapped()})
 
     def contents(self) -> dict[str, Any]:
         return {name: self._data(name).numpy() for name in self.weights}
@@ -74,7 +74,7 @@ class Matrices:
             if file not in copies:
                 copies[file] = self._fill(slabs.take(file.artifact.size), name)
             self._set(name, copies[file])
-        for name in self._copied():
+        for name in self._copied():  # Those that adopt() left in place, too.
             self.files[name].leave()
 
     def _fill(self, data: torch.Tensor, name: str) -> torch.Tensor:
