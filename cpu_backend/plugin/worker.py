@@ -1,9 +1,12 @@
 """One rank: it takes its cores, loads the model, sizes the KV cache and runs the steps."""
 
+import gc
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any, NoReturn
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
@@ -16,11 +19,16 @@ from cpu_backend.plugin import compat, compilation, layers, resources
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.runner import CPUModelRunner
+from cpu_backend.plugin.sleep import Sleeper
+from cpu_backend.plugin.stored.programs import StoredPrograms
+from cpu_backend.plugin.stored.shelf import Shelf
+from cpu_backend.plugin.stored.weights import StoredWeights
 
 
 class CPUWorker(Worker):
     @inert_accelerator()
     def init_device(self) -> None:
+        gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
         self.device = torch.device("cpu")
         self.resources = resources.RankResources(self.vllm_config, self.local_rank)
         init_worker_distributed_environment(
@@ -33,33 +41,43 @@ class CPUWorker(Worker):
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
         self.resources.bind()
+        self._shelf = Shelf(self.resources.rank.cpus)
+        self._sleeper = Sleeper(self)
 
     @inert_accelerator()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with layers.on_our_kernels(self.vllm_config), layers.refusing_gpu_kernels():
+        self.weights = StoredWeights(self.vllm_config, self._shelf, self.resources.rank.memory_nodes)
+        with (
+            self.weights.loading(self.get_model),
+            layers.on_our_kernels(self.vllm_config),
+            layers.refusing_gpu_kernels(),
+        ):
             super().load_model(load_dummy_weights=load_dummy_weights)
         self.resources.restore_threads()
 
     def determine_available_memory(self) -> int:
-        return self.resources.kv_cache_bytes()
+        return self.resources.kv_cache_bytes(self.weights.matrices.mapped_bytes)
 
     @inert_accelerator()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self._cache_plan = kv_cache_config
         with compat.uncommitted_kv_cache():
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        config, key = self.vllm_config, self.weights.key
         # Dynamo does not run among the stand-ins.
-        config = self.vllm_config
         scope = compilation.compiling(config) if compilation.wanted(config) else inert_accelerator()
         with scope, layers.refusing_gpu_kernels():
-            self.model_runner.warm_up()
+            self.model_runner.warm_up(StoredPrograms(config, self._shelf, key) if key else None)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
-        return CompilationTimes(language_model=config.compilation_config.compilation_time, encoder=0.0)
+        return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
     @inert_accelerator()
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self._sleeper.cache_is_empty and scheduler_output.total_num_scheduled_tokens:
+            self._sleeper.before_first_step()
         self.resources.restore_threads()
         if self._steps_alone():
             return self.model_runner.execute_model(scheduler_output)
@@ -78,6 +96,8 @@ class CPUWorker(Worker):
         try:
             super().shutdown()
         finally:
+            if hasattr(self, "weights"):
+                self.weights.close()
             if hasattr(self, "resources"):
                 self.resources.release()
 
@@ -99,18 +119,43 @@ class CPUWorker(Worker):
         """Seconds spent in each op since start_op_profile()."""
         return self.model_runner.stop_op_profile()
 
-    def _refuse_sleep(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Refusal(
-            "Sleep mode moves weights from a GPU to main memory, where cpu-backend has them "
-            "already. Stop the engine to free its memory."
-        )
+    def sleep(self, level: int = 1) -> None:
+        self._sleeper.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        self._sleeper.wake_up(tags)
+
+    def discard(self, tags: Collection[str]) -> None:
+        self._sleeper.discard(tags)
+
+    def reload_weights(
+        self,
+        weights_iterator: object = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        if weights_iterator is not None or not is_checkpoint_format:
+            self._refuse_weight_access()
+        self._sleeper.reload(weights_path)
+
+    def rebuild_model(self, path: str | None) -> None:
+        """Start again from loading, with an empty KV cache of the same size."""
+        previous = self.model_config.model
+        self.model_config.model = path or previous
+        self.compilation_config.static_forward_context.clear()
+        try:
+            self.load_model()
+        except BaseException:
+            self.model_config.model = previous
+            raise
+        with set_current_vllm_config(self.vllm_config):
+            self.initialize_from_config(self._cache_plan)
+        self.compile_or_warm_up_model()
 
     def _refuse_weight_access(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Refusal(
-            "cpu-backend holds weights only in its packed form, so they can be neither replaced "
-            "nor saved. Start a new engine from the checkpoint."
+            "cpu-backend holds weights only in its packed form, so they can be neither edited nor "
+            "saved. Write a checkpoint, call sleep(level=2), and give reload_weights its path."
         )
 
-    sleep = wake_up = discard = _refuse_sleep
-    reload_weights = reset_weights = _refuse_weight_access
-    save_sharded_state = save_tensorized_model = _refuse_weight_access
+    reset_weights = save_sharded_state = save_tensorized_model = _refuse_weight_access

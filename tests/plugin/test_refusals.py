@@ -44,7 +44,6 @@ def test_auto_keeps_the_checkpoints_dtype(tmp_path, dtype):
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8.*Use --kv-cache-dtype auto"),
         ({"block_size": 16}, "--block-size 16.*multiple of 32"),
         ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
-        ({"enable_sleep_mode": True}, "--enable-sleep-mode.*Remove"),
         ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb.*Remove"),
