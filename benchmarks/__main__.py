@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import signal
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, chart, load, ours, serving, speed, speed_report
+from benchmarks import accuracy, chart, load, mapping, ours, serving, speed, speed_report, start
 from benchmarks.targets import TARGETS
 from benchmarks.workspace import BenchmarkError
 from cpu_backend.cli.bench import positive
@@ -16,6 +17,8 @@ MEASUREMENTS = {
     "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
     "load": (load, load.render, list(ours.FORMATS)),
     "serving": (serving, serving.render, ["4-bit"]),
+    "start": (start, start.render, ["4-bit"]),
+    "mapping": (mapping, mapping.render, ["4-bit"]),
 }
 
 
@@ -41,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")
     add["serving"]("--rounds", type=positive, default=3)
     add["serving"]("--waves", type=positive, default=1, help="multiply the number of requests")
+    add["mapping"]("--rounds", type=positive, default=15)
     drawing = commands.add_parser("chart", help=chart.__doc__)
     drawing.add_argument("report", type=Path, help="from `speed --json`")
     drawing.add_argument("picture", type=_output, help="a .svg or .png file")
@@ -52,6 +56,8 @@ def main() -> None:
     if not words or (words[0].startswith("--") and words[0] != "--help"):
         words.insert(0, "speed")
     options = _parser().parse_args(words)
+    # Unwinding stops the engine and the server, which would otherwise outlive this process.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if options.command == "chart":
             chart.draw(json.loads(options.report.read_text()), options.picture)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import ours
-from benchmarks.workspace import LARGE_MODEL, checkpoint, verdict
+from benchmarks.workspace import LARGE_MODEL, checkpoint, empty_store, verdict
 from cpu_backend.cli.bench_table import table
 from cpu_backend.plugin.workloads import Engine
 
@@ -42,7 +42,7 @@ def measure(options: Namespace) -> dict[str, Any]:
     checkpoint(model)  # Downloading is no part of loading.
     loads = []
     for weight_format in options.formats:
-        with ours.start(model, ours.FORMATS[weight_format]) as remote:
+        with empty_store(), ours.start(model, ours.FORMATS[weight_format]) as remote:
             loads.append(footprint(remote, model, weight_format))
     return {"loads": loads}
 

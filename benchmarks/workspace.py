@@ -4,9 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from cpu_backend.host.settings import CACHE_DIR, CACHE_SIZE
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,6 +49,19 @@ def making(target: Path) -> Iterator[Path]:
     scratch = target.with_name(f"partial-{target.name}")
     yield scratch
     scratch.replace(target)
+
+
+@contextmanager
+def empty_store(cap: str = "auto") -> Iterator[Path]:
+    """Engines that start inside use a new store, so that the first start is cold."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(dir=directory()) as folder:
+        os.environ.update({CACHE_DIR: folder, CACHE_SIZE: cap})
+        try:
+            yield Path(folder)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
 
 
 def checkpoint(model: str) -> Path:

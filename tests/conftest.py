@@ -1,6 +1,7 @@
 """Settings and fixtures for the whole suite. Nothing here imports torch or vLLM until asked to."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,13 @@ import pytest
 from tests.engine.servers import Server, server
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """The suite has a store of its own, which starts empty."""
+    folder = tempfile.TemporaryDirectory(prefix="cpu-backend-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ.update(CPU_BACKEND_CACHE_DIR=folder.name, CPU_BACKEND_CACHE_SIZE="auto")
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(action=action)
     size = commands.choices["prune"].add_mutually_exclusive_group()
     size.add_argument("--max-size", metavar="SIZE", help="in place of the cap, such as 4GiB")
-    size.add_argument("--all", dest="max_size", action="store_const", const="0", help="--max-size 0")
+    size.add_argument(
+        "--all", dest="max_size", action="store_const", const="0", help="--max-size 0"
+    )
     return parser
 
 

@@ -31,13 +31,14 @@ class CPUWorker(Worker):
         gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
         self.device = torch.device("cpu")
         self.resources = resources.RankResources(self.vllm_config, self.local_rank)
-        init_worker_distributed_environment(
-            self.vllm_config,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            current_platform.dist_backend,
-        )
+        with compat.one_gloo_connection():
+            init_worker_distributed_environment(
+                self.vllm_config,
+                self.rank,
+                self.distributed_init_method,
+                self.local_rank,
+                current_platform.dist_backend,
+            )
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
         self.resources.bind()
@@ -46,7 +47,9 @@ class CPUWorker(Worker):
 
     @inert_accelerator()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self.weights = StoredWeights(self.vllm_config, self._shelf, self.resources.rank.memory_nodes)
+        self.weights = StoredWeights(
+            self.vllm_config, self._shelf, self.resources.rank.memory_nodes
+        )
         with (
             self.weights.loading(self.get_model),
             layers.on_our_kernels(self.vllm_config),
@@ -74,14 +77,18 @@ class CPUWorker(Worker):
         self.resources.restore_threads()
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
-    @inert_accelerator()
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._sleeper.cache_is_empty and scheduler_output.total_num_scheduled_tokens:
             self._sleeper.before_first_step()
-        self.resources.restore_threads()
-        if self._steps_alone():
+        alone = self._steps_alone()
+        # The guards below cost 0.2 ms with cold caches, which a small model's decode would feel.
+        if alone and not scheduler_output.scheduled_new_reqs and self.model_runner.replays:
             return self.model_runner.execute_model(scheduler_output)
-        return super().execute_model(scheduler_output)
+        self.resources.restore_threads()
+        with inert_accelerator():
+            if alone:
+                return self.model_runner.execute_model(scheduler_output)
+            return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._steps_alone():

@@ -92,7 +92,9 @@ def _whole(buffer: int, tensor: torch.Tensor) -> View:
 def _extent(tensor: torch.Tensor) -> range:
     """The bytes of its storage that a tensor spans."""
     first = int(tensor.storage_offset())
-    last = first + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
 
 

@@ -27,6 +27,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     vLLM keeps loading, the KV cache, the request tables and the eager forward pass.
     """
 
+    execute_model_state: Any
+    prompt_logprobs_worker: Any
     _recording: Recording | None = None
     # What execute_model leaves for sample_tokens: hidden states or, from a decode, logits.
     _hidden: torch.Tensor | None = None
@@ -68,6 +70,10 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def forget_recording(self) -> None:
         """Steps run eagerly until the next warm-up."""
         self._recording = None
+
+    @property
+    def replays(self) -> bool:
+        return self._recording is not None
 
     def execute_model(
         self, step: SchedulerOutput, intermediate_tensors: Any = None, **dummy_run: Any
@@ -135,7 +141,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def shutdown(self) -> None:
         # These hold the weights and the KV cache.
         self._recording = self._hidden = self._logits = None
-        vars(self).pop("prompt_logprobs_worker", None)
+        self.prompt_logprobs_worker = None
         super().shutdown()
 
     # The base class's eager step calls the methods below. Its own need vLLM's CPU kernels.

@@ -41,7 +41,9 @@ class Matrices:
         self._copy(
             name
             for name in self._mapped()
-            if locality.needs_copy(where.get(self.files[name].address, {}), nodes, team.spans_nodes())
+            if locality.needs_copy(
+                where.get(self.files[name].address, {}), nodes, team.spans_nodes()
+            )
         )
 
     def detach(self) -> None:
