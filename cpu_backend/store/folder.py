@@ -9,7 +9,7 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from cpu_backend.store.entry import is_digest
 
@@ -52,14 +52,14 @@ class Folder:
                     raise
 
     @contextlib.contextmanager
-    def draft(self, content: Any) -> Iterator[Path]:
+    def draft(self, content: Any, mode: int) -> Iterator[Path]:
         """A complete file that is in no one's sight until it is linked or renamed.
 
         It is not synced: what a power cut tears, the checksums catch.
         """
         path = self.drafts / secrets.token_hex(32)
         try:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "wb") as file:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(content)
             yield path
         finally:
@@ -84,12 +84,23 @@ def try_lock(file: BinaryIO, exclusive: bool) -> bool:
         fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError:  # A file system without locks. Deleting a mapped file does no harm.
+        pass
     return True
 
 
-def open_plain(path: Path) -> BinaryIO:
-    """Opens for reading, but neither follows a link nor waits on a pipe."""
-    return open(path, "rb", opener=lambda p, f: os.open(p, f | os.O_NOFOLLOW | os.O_NONBLOCK))
+def is_locked(path: Path) -> bool:
+    try:
+        with open_plain(path, "r+b") as file:  # NFS grants an exclusive lock only to a writer.
+            return not try_lock(file, exclusive=True)
+    except OSError:
+        with open_plain(path) as file:
+            return not try_lock(file, exclusive=True)
+
+
+def open_plain(path: Path, mode: Literal["rb", "r+b"] = "rb") -> BinaryIO:
+    """Neither follows a link nor waits on a pipe."""
+    return open(path, mode, opener=lambda p, f: os.open(p, f | os.O_NOFOLLOW | os.O_NONBLOCK))
 
 
 def own_files(folder: Path) -> dict[str, os.stat_result]:

@@ -137,13 +137,13 @@ class Store:
     def _put(self, artifact: Artifact, content: Any) -> Mapped:
         with contextlib.suppress(Damaged):
             return self._map(artifact)
-        with self.folder.draft(content) as draft:
+        with self.folder.draft(content, 0o400) as draft:
             _install(draft, self.folder.artifacts / artifact.digest, lambda: self._fault(artifact))
         return self._map(artifact)
 
     def _publish(self, entry: Entry) -> BinaryIO:
         path, content = self.folder.entries / entry_id(entry.key), encode(entry)
-        with self.folder.draft(content) as draft:
+        with self.folder.draft(content, 0o600) as draft:
             _install(draft, path, lambda: not _holds(path, content))
         os.utime(path)
         file = open_plain(path)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from cpu_backend.store.entry import Artifact, Damaged, Entry, OtherFormat, decode
-from cpu_backend.store.folder import Folder, open_plain, own_files, try_lock
+from cpu_backend.store.folder import Folder, is_locked, open_plain, own_files
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,9 @@ def survey(folder: Folder) -> Survey:
     for name, status in own_files(folder.entries).items():
         in_use, entry, damage = False, None, None
         try:
+            in_use = is_locked(folder.entries / name)
             with open_plain(folder.entries / name) as file:
-                content = file.read()
-                in_use = not try_lock(file, exclusive=True)
-            entry = decode(content, name)
+                entry = decode(file.read(), name)
         except FileNotFoundError:
             continue
         except OtherFormat:

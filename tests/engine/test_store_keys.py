@@ -118,14 +118,23 @@ def test_each_shard_has_its_own_key(filled, monkeypatch):
     assert len(ids) == 5
 
 
-def test_a_model_that_makes_tensors_as_it_loads_is_not_stored(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda model: setattr(model, "doubled", model.norm.weight * 2),
+        lambda model: setattr(model, "scale", model.norm.weight[0].item()),
+        lambda model: model.layers[0].self_attn.rotary_emb.cos_sin_cache.data[-1].zero_(),
+    ],
+    ids=["a tensor", "a number", "a buffer outside the state"],
+)
+def test_a_model_that_computes_more_as_it_loads_is_not_stored(tmp_path, monkeypatch, derive):
     from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
     load_weights = Qwen3ForCausalLM.load_weights
 
     def load_and_derive(self, weights):
         loaded = load_weights(self, weights)
-        self.derived = self.model.norm.weight * 2
+        derive(self.model)
         return loaded
 
     monkeypatch.setattr(Qwen3ForCausalLM, "load_weights", load_and_derive)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from vllm import envs
 from vllm.config import SchedulerConfig
+from vllm.distributed.parallel_state import GroupCoordinator
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.platforms import Platform
@@ -64,3 +65,7 @@ def test_the_default_loader_still_has_no_hook_before_it_reads():
 
     assert "current_platform" not in inspect.getsource(DefaultModelLoader.load_weights)
     assert not [name for name in dir(Platform) if "loader" in name]
+
+
+def test_vllm_still_names_gloo_itself_for_each_group():
+    assert 'backend="gloo"' in inspect.getsource(GroupCoordinator.__init__)

@@ -25,6 +25,8 @@ from cpu_backend.store import Damaged, Key, Lease, Mapped, Store
 
 logger = init_logger(f"vllm.{__name__}")
 
+_MOST_WATCHED = 1 << 20  # Larger buffers are tables of positions, which no checkpoint fills.
+
 
 class StoredWeights:
     """The weights of one model, from their loading on. `nodes` are the rank's memory nodes."""
@@ -89,14 +91,18 @@ class StoredWeights:
         self._checkpoint = files()
         self.key = keys.weights_key(self._config, model, self._checkpoint)
         self._lease = self._shelf.load(self.key)
+        if self._lease and not self._lease.names.keys() >= set(self._labels.values()):
+            self.close()  # The model dropped a matrix after loading, and would miss it now.
         if self._lease:
             _restore(state, {name: self._lease.names[self._labels[name]] for name in state})
             logger.info("Found the weights in the store, so the checkpoint is not read")
             return
-        before = _outline(model)
+        before = _outline(model, state)
         read()
-        if _outline(model) != before:
-            logger.info("This model changes its own structure as it loads, so it is not stored")
+        if _outline(model, state) != before:
+            logger.info(
+                "This model computes more than its weights as it loads, so it is not stored"
+            )
             self.key = None
             return
         for name, tensor in state.items():
@@ -155,11 +161,21 @@ def _restore(state: dict[str, Any], files: dict[str, Mapped]) -> None:
             tensor.data = torch.empty(0, number, dtype=tensor.dtype)
 
 
-def _outline(model: torch.nn.Module) -> dict[tuple[str, str], object]:
-    """Which tensors the model holds. A warm start could not repeat a change to this."""
+def _outline(model: torch.nn.Module, state: dict[str, Any]) -> dict[tuple[str, str], object]:
+    """What the model holds besides the values in `state`, which are all that a warm start sets."""
+    stored = set(map(id, state.values()))
+
+    def describe(value: Any) -> object:
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        if hasattr(value, "packed_format"):
+            return id(value)
+        watched = id(value) not in stored and value.is_cpu and 0 < value.nbytes <= _MOST_WATCHED
+        return id(value), value.shape, value.dtype, watched and _bytes(value).numpy().tobytes()
+
     return {
-        (path, name): (id(value), hasattr(value, "packed_format") or (value.shape, value.dtype))
+        (path, name): describe(value)
         for path, module in model.named_modules()
         for name, value in (vars(module) | module._parameters | module._buffers).items()
-        if isinstance(value, torch.Tensor)
+        if isinstance(value, torch.Tensor | float)
     }
