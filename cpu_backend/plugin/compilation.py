@@ -47,6 +47,8 @@ def configure(config: VllmConfig) -> None:
     # The only mode whose second start neither traces nor compiles.
     compilation.mode = CompilationMode.VLLM_COMPILE
     compilation.splitting_ops = []  # Pieces serve CUDA graphs.
+    compilation.cudagraph_capture_sizes = []
+    compilation.post_init_cudagraph_sizes()  # Completes compile_sizes, which vLLM skips on a CPU.
     compilation.ir_enable_torch_wrap = False
     for name, value in vars(compilation.pass_config).items():
         if name.startswith(("fuse_", "enable_")) and value is None:  # Each ends in a GPU kernel.

@@ -72,6 +72,10 @@ class CPUBackendPlatform(Platform):
         return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
 
     @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "cpu_backend.plugin.passes.UserPasses"
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "cpu"
 

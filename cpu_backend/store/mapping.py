@@ -15,7 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _RANGE = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = _RANGE
+_libc.munmap.argtypes = _libc.mlock.argtypes = _libc.munlock.argtypes = _RANGE
 _libc.madvise.argtypes = [*_RANGE, ctypes.c_int]
 
 
@@ -54,8 +54,13 @@ class Mapped:
             )
         self._require(digest(self.buffer) == self.artifact.digest, "been altered")
 
+    def pin(self) -> None:
+        """Keeps the pages in memory, as private ones would be, if RLIMIT_MEMLOCK allows it."""
+        _libc.mlock(self.address, self.artifact.size)
+
     def leave(self) -> None:
         """Stops holding the pages, which the system may keep cached. Reading takes them again."""
+        _libc.munlock(self.address, self.artifact.size)
         _libc.madvise(self.address, self.artifact.size, mmap.MADV_DONTNEED)
 
     def evict(self) -> None:

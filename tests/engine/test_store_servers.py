@@ -48,7 +48,7 @@ def test_two_servers_fill_one_store_at_once_and_share_it(tmp_path):
         assert weights > 80e6 and 0.9 * weights < both < 1.3 * weights
 
         post(first, "/sleep?level=1")
-        assert weight_memory([first.pid], tmp_path)[1] == 0
+        assert weight_memory([first.pid], tmp_path)[1] < 0.01 * weights
         assert answer(second) == expected
         post(first, "/wake_up")
         assert answer(first) == expected

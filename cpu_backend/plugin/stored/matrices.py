@@ -36,7 +36,7 @@ class Matrices:
             self._set(name, view(file))
 
     def localize(self, nodes: Collection[int]) -> None:
-        """Copy each matrix whose shared pages are not where its readers are."""
+        """Copy each matrix whose shared pages are not where its readers are; pin the rest."""
         where = locality.page_nodes()
         self._copy(
             name
@@ -45,6 +45,7 @@ class Matrices:
                 where.get(self.files[name].address, {}), nodes, team.spans_nodes()
             )
         )
+        self._pin()
 
     def detach(self) -> None:
         """Do without the files."""
@@ -61,6 +62,7 @@ class Matrices:
         store.in_parallel(Mapped.check, set(self.files.values()))
         for name in self._copied():
             self._fill(self._data(name), name)
+        self._pin()
 
     def discard(self, store: Store) -> None:
         """Give back all memory for good."""
@@ -68,6 +70,10 @@ class Matrices:
         for weight in self.weights.values():
             vars(weight).pop("packed", None)
         self.weights, self.files = {}, {}
+
+    def _pin(self) -> None:
+        for name in self._mapped():
+            self.files[name].pin()
 
     def _copy(self, names: Iterable[str]) -> None:
         slabs, copies = pages.Slabs(), {}
