@@ -4,11 +4,15 @@ It takes the place of replay. vLLM drives it, and keeps its artifacts in vLLM's 
 """
 
 import importlib.metadata
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 
 from cpu_backend.host import settings
@@ -44,8 +48,9 @@ def configure(config: VllmConfig) -> None:
     if not wanted(config):
         compilation.mode = CompilationMode.NONE
         return
-    # The only mode whose second start neither traces nor compiles.
-    compilation.mode = CompilationMode.VLLM_COMPILE
+    # vLLM's own mode can spare a second start the tracing too, but cannot save a frozen graph.
+    tuning = _tunes(config)
+    compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE if tuning else CompilationMode.VLLM_COMPILE
     compilation.splitting_ops = []  # Pieces serve CUDA graphs.
     compilation.cudagraph_capture_sizes = []
     compilation.post_init_cudagraph_sizes()  # Completes compile_sizes, which vLLM skips on a CPU.
@@ -56,16 +61,32 @@ def configure(config: VllmConfig) -> None:
     # Otherwise the thread count of the first start is compiled in.
     compilation.inductor_compile_config.setdefault("cpp.dynamic_threads", True)
     # vLLM keys its cache by additional_config too.
-    kernels = f"{importlib.metadata.version('cpu-backend')} {native.variant()}"
-    config.additional_config = {**config.additional_config, _CACHE_KEY: kernels}
+    config.additional_config = {**config.additional_config, _CACHE_KEY: _kernels()}
 
 
 @contextmanager
-def compiling(config: VllmConfig) -> Iterator[None]:
+def compiling(config: VllmConfig, model: torch.nn.Module) -> Iterator[None]:
     """The scope of the model's first step, which compiles it or loads it from the cache."""
     for layer in config.compilation_config.static_forward_context.values():
         layer.use_direct_call = False  # As one opaque op, attention finds each step's batch.
-    # Inductor tunes a product only if its weight is a constant.
-    tuning = config.compilation_config.inductor_compile_config.get("max_autotune")
-    with torch._inductor.config.patch({"freezing": True} if tuning else {}):
+    if not _tunes(config):
         yield
+        return
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "_allow_aot_compile"):
+            module._allow_aot_compile = False  # That, too, would try to save the frozen graph.
+    # vLLM does not place Inductor's cache on this path.
+    folder = Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", f"cpu_backend-{_kernels()}")
+    os.environ[settings.INDUCTOR_CACHE] = str(folder)
+    # Inductor tunes a product only if its weight is a constant.
+    with torch._inductor.config.patch(freezing=True):
+        yield
+
+
+def _tunes(config: VllmConfig) -> bool:
+    return bool(config.compilation_config.inductor_compile_config.get("max_autotune"))
+
+
+def _kernels() -> str:
+    return f"{importlib.metadata.version('cpu-backend')}-{native.variant()}"

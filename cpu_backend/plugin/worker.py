@@ -69,8 +69,9 @@ class CPUWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         config, key = self.vllm_config, self.weights.key
-        # Dynamo does not run among the stand-ins.
-        scope = compilation.compiling(config) if compilation.wanted(config) else inert_accelerator()
+        scope = inert_accelerator()
+        if compilation.wanted(config):  # Dynamo does not run among the stand-ins.
+            scope = compilation.compiling(config, self.get_model())
         with scope, layers.refusing_gpu_kernels():
             self.model_runner.warm_up(StoredPrograms(config, self._shelf, key) if key else None)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)

@@ -12,7 +12,7 @@ from cpu_backend.store.folder import open_plain
 
 # Python's mmap keeps a descriptor open for each mapping, and a model has hundreds.
 _libc = ctypes.CDLL(None, use_errno=True)
-_RANGE = [ctypes.c_void_p, ctypes.c_size_t]
+_RANGE = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.mmap.argtypes = [*_RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = _libc.mlock.argtypes = _libc.munlock.argtypes = _RANGE

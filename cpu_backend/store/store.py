@@ -27,7 +27,8 @@ from cpu_backend.store.mapping import Mapped
 _SPARE_DISK = 1 << 30  # Left for others, or a twentieth of a smaller disk.
 _MOST_THREADS = 32
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Lease:

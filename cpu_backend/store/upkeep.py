@@ -69,7 +69,8 @@ def survivors(
         if record.in_use or record.entry is None or record.id in damaged:
             continue
         artifacts = needed | record.artifacts
-        if sum(each.size for each in (*artifacts, *kept, record)) > cap:
+        entries = sum(each.size for each in (*kept, record))
+        if entries + sum(artifact.size for artifact in artifacts) > cap:
             break
         kept.append(record)
         needed = artifacts

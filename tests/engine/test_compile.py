@@ -23,24 +23,25 @@ from pathlib import Path
 
 sys.path.insert(0, {checkout!r})
 import torch
-from torch._dynamo.utils import counters
+from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 
 from tests.engine.support import engine, errors, generate, reference_logprobs, token_prompts
 
 runs, call = [], CompiledFxGraph.__call__
 CompiledFxGraph.__call__ = lambda *args: runs.append(1) or call(*args)
+lowered, codegen = [], GraphLowering.codegen
+GraphLowering.codegen = lambda *args: lowered.append(1) or codegen(*args)
 log, report = Path({log!r}), []
 for model, config in {cases!r}:
     log.write_text("")
-    counters.clear()
+    lowered.clear()
     with engine(model, skip_tokenizer_init=True, compilation_config=config) as llm:
         built, steps = log.read_text(), len(runs)
         answers = generate(llm, token_prompts([3, 70, 1]), 3) + generate(llm, token_prompts([1]), 3)
         report.append({{
             "compiler runs": built.count(".cpp"),
-            "graphs compiled": counters["inductor"]["fxgraph_cache_miss"]
-            + counters["inductor"]["fxgraph_cache_bypass"],
+            "graphs compiled": len(lowered),
             "compiled later": log.read_text() != built,
             "compiled steps": len(runs) - steps,
             "freezing": torch._inductor.config.freezing,
@@ -53,7 +54,7 @@ print("REPORT", json.dumps(report))
 def test_the_cache_key_names_our_version_and_the_variant(tmp_path, variant):
     config = configure(tmp_path, compilation_config=dict(INDUCTOR))
     assert config.compilation_config.mode.name == "VLLM_COMPILE"
-    assert f"{importlib.metadata.version('cpu-backend')} {variant}" in str(config.compile_factors())
+    assert f"{importlib.metadata.version('cpu-backend')}-{variant}" in str(config.compile_factors())
 
 
 def test_only_this_route_needs_a_compiler(tmp_path, monkeypatch):
@@ -64,11 +65,12 @@ def test_only_this_route_needs_a_compiler(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [INDUCTOR, TUNED], ids=["plain", "max_autotune"])
-def test_weights_are_frozen_only_while_tuning(tmp_path, options):
+def test_weights_are_frozen_only_while_tuning(tmp_path, options, monkeypatch):
     from cpu_backend.plugin import compilation
 
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # So that it is restored.
     config = configure(tmp_path, compilation_config=dict(options))
-    with pytest.raises(KeyError), compilation.compiling(config):
+    with pytest.raises(KeyError), compilation.compiling(config, torch.nn.Module()):
         assert torch._inductor.config.freezing == (options is TUNED)
         raise KeyError
     assert not torch._inductor.config.freezing
@@ -84,7 +86,6 @@ def test_it_compiles_before_serving_and_only_once(tmp_path):
     checkout = str(Path(__file__).parents[2])
     script.write_text(SCRIPT.format(checkout=checkout, log=str(log), cases=cases))
     env = {"CXX": str(compiler), "VLLM_CACHE_ROOT": str(tmp_path / "vllm")}
-    env["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "inductor")
 
     for first in (True, False):
         status, output = run_script(script, env)
