@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, chart, load, ours, serving, speed, speed_report
+from benchmarks import accuracy, chart, load, mapping, ours, serving, speed, speed_report, start
 from benchmarks.targets import TARGETS
 from benchmarks.workspace import BenchmarkError
 from cpu_backend.cli.bench import positive
@@ -17,6 +17,8 @@ MEASUREMENTS = {
     "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
     "load": (load, load.render, list(ours.FORMATS)),
     "serving": (serving, serving.render, ["4-bit"]),
+    "start": (start, start.render, ["4-bit"]),
+    "mapping": (mapping, mapping.render, ["4-bit"]),
 }
 
 
@@ -42,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")
     add["serving"]("--rounds", type=positive, default=3)
     add["serving"]("--waves", type=positive, default=1, help="multiply the number of requests")
+    add["mapping"]("--rounds", type=positive, default=15)
     drawing = commands.add_parser("chart", help=chart.__doc__)
     drawing.add_argument("report", type=Path, help="from `speed --json`")
     drawing.add_argument("picture", type=_output, help="a .svg or .png file")

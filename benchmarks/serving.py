@@ -1,21 +1,15 @@
 """`vllm bench serve` against the offline rate on the same workload: what the HTTP server costs."""
 
 import json
-import socket
-import subprocess
-import sys
 import tempfile
-import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
 from pathlib import Path
 from statistics import harmonic_mean, median
 from typing import Any
 
 from benchmarks import ours
 from benchmarks.machine import COMMANDS
+from benchmarks.server import serve
 from benchmarks.workspace import LARGE_MODEL, BenchmarkError, run, say, verdict
 from cpu_backend.cli.bench_table import spread, table
 from cpu_backend.plugin.workloads import Engine, Workload
@@ -23,33 +17,6 @@ from cpu_backend.plugin.workloads import Engine, Workload
 CONCURRENCIES = (1, 16)
 PROMPT_TOKENS, NEW_TOKENS = 16, 64
 TARGET = 0.9
-START_SECONDS = 600
-
-
-@contextmanager
-def _server(model: str, flags: Sequence[str]) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    command = [str(COMMANDS / "vllm"), "serve", model, *flags, *address]
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not _healthy(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise BenchmarkError("vllm serve did not start; its log is above.")
-                time.sleep(1)
-            yield port
-        finally:
-            process.terminate()
-
-
-def _healthy(port: int) -> bool:
-    with suppress(OSError):
-        connection = HTTPConnection("127.0.0.1", port, timeout=5)
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
 
 
 def _served(model: str, port: int, concurrency: int, waves: int, seed: int) -> float:
@@ -84,13 +51,14 @@ def measure(options: Namespace) -> dict[str, Any]:
     rows = []
     for weight_format in options.formats:
         flags = ours.FORMATS[weight_format]
-        with ours.start(model, flags) as remote, _server(model, flags) as port:
+        with ours.start(model, flags) as remote, serve(model, flags) as server:
             for streams in CONCURRENCIES:
                 workload = Workload(streams, PROMPT_TOKENS, NEW_TOKENS - 1)
                 waves = options.waves * (4 if streams == 1 else 1)
                 offline, served = [], []
                 for number in range(options.rounds):
-                    served.append(_served(model, port, streams, waves, seed=100 * streams + number))
+                    seed = 100 * streams + number
+                    served.append(_served(model, server.port, streams, waves, seed))
                     each = [remote.call(Engine.throughput, workload) for _ in range(waves)]
                     offline.append(harmonic_mean(each))
                     say(f"{streams} at once: served {served[-1]:.1f}, offline {offline[-1]:.1f}")

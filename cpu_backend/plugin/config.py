@@ -1,9 +1,10 @@
 """The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
 
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import VllmConfig
 
+from cpu_backend.host import settings
 from cpu_backend.kernels import native
-from cpu_backend.plugin import attention, resources, unsupported
+from cpu_backend.plugin import attention, compilation, resources, unsupported
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
@@ -12,7 +13,7 @@ _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
 def apply_defaults(config: VllmConfig) -> None:
     """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
     unsupported.refuse(config)
-    config.compilation_config.mode = CompilationMode.NONE
+    compilation.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
     # plain PyTorch, unless the layers package has a kernel of ours for it.
     config.compilation_config.custom_ops = ["none"]
@@ -37,5 +38,6 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
         # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
         config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
+    settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)

@@ -10,7 +10,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from cpu_backend.plugin import compat
+from cpu_backend.plugin import compat, startup
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,6 +27,7 @@ class CPUBackendPlatform(Platform):
 
     def __init__(self) -> None:
         compat.require_supported_vllm()
+        startup.fork_engines()
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -39,7 +40,7 @@ class CPUBackendPlatform(Platform):
         return [getattr(torch, name) for name in names]
 
     def is_sleep_mode_available(self) -> bool:
-        return True  # Lets the option through to our own refusal, which names the cure.
+        return True
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -74,6 +75,10 @@ class CPUBackendPlatform(Platform):
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "cpu_backend.plugin.passes.UserPasses"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

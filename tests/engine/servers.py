@@ -62,13 +62,14 @@ def _process(
     command: Sequence[str], env: Mapping[str, str] | None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    store = {name: os.environ[name] for name in ("CPU_BACKEND_CACHE_DIR", "CPU_BACKEND_CACHE_SIZE")}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         own_cpus = os.sched_getaffinity(0)
         os.sched_setaffinity(0, _CPUS)
         try:
             process = subprocess.Popen(
                 command,
-                env={**_ENVIRON, **offline, **(env or {})},
+                env={**_ENVIRON, **offline, **store, **(env or {})},
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

@@ -60,5 +60,12 @@ def test_a_vllm_that_lets_tokens_without_embeddings_through_is_still_supported()
     assert (0, 34) in compat.SUPPORTED_VLLM
 
 
+def test_the_default_loader_still_has_no_hook_before_it_reads():
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    assert "current_platform" not in inspect.getsource(DefaultModelLoader.load_weights)
+    assert not [name for name in dir(Platform) if "loader" in name]
+
+
 def test_vllm_still_names_gloo_itself_for_each_group():
     assert 'backend="gloo"' in inspect.getsource(GroupCoordinator.__init__)
