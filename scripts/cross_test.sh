@@ -5,6 +5,7 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
+ulimit -c 0 # qemu would leave its core files in the checkout.
 
 # qemu's CPU models, oldest first, each with the variants that it must find usable, best first.
 # A variant is tested on the first model that has it, where any newer instruction would trap.

@@ -24,7 +24,7 @@ jobs:
       - uses: actions/checkout@v4
       - if: matrix.emulated
         uses: docker/setup-qemu-action@v3
-      - run: pipx run 'cibuildwheel>=3,<4' --archs ${{ matrix.arch }}
+      - run: pipx run --spec 'cibuildwheel>=3,<4' cibuildwheel --archs ${{ matrix.arch }}
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.arch }}

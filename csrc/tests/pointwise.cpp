@@ -21,8 +21,9 @@ const std::pair<const char*, double (*)(double, double)> kFunctions[] = {
     {"div", [](double a, double b) { return a / b; }},
     {"cube", [](double a, double b) { return a * a * a * b; }},
     {"rsqrt", [](double a, double b) { return b / std::sqrt(a); }},
-    {"cos", [](double a, double b) { return std::cos(a) * b; }},
-    {"sin", [](double a, double b) { return std::sin(a) * b; }},
+    // In float: glibc's double forms run mffscrni, which traps on qemu 7.2's POWER8.
+    {"cos", [](double a, double b) { return std::cos(float(a)) * b; }},
+    {"sin", [](double a, double b) { return std::sin(float(a)) * b; }},
     {"tanh", [](double a, double b) { return std::tanh(a) * b; }},
     {"sigmoid", [](double a, double b) { return sigmoid(a) * b; }},
     {"silu", [](double a, double b) { return a * sigmoid(a) * b; }},
