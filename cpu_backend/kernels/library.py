@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 import torch  # noqa: F401  # First, so that the runtime binds to the OpenMP library of torch.
 
