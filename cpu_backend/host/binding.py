@@ -37,13 +37,17 @@ class Binding:
                 )
         return None
 
-    def pin(self, team: Sequence[int]) -> None:
-        """Give each thread of the team its CPU, and every other thread the rank's helper CPUs."""
+    def pin(self, team: Sequence[int], division: RankPlan | None = None) -> None:
+        """Give each thread of the team its CPU, and every other thread the rank's helper CPUs.
+
+        `division` is another way to use the same CPUs, until the next call.
+        """
+        rank = division or self._rank
         self._team = tuple(team)
         self._thread_count = _TASKS.stat().st_nlink
-        own = dict(zip(team, self._rank.cpus, strict=False))
+        own = dict(zip(team, rank.cpus, strict=False))
         for thread in _threads():
-            _move(thread, [own[thread]] if thread in own else self._rank.helper_cpus)
+            _move(thread, [own[thread]] if thread in own else rank.helper_cpus)
 
     def is_stale(self) -> bool:
         """Whether threads have come or gone since `pin`. Cheap enough for every step.

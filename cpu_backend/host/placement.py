@@ -1,6 +1,7 @@
 """Placement: a pure function of the machine, the number of ranks and the user's settings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cpu_backend.errors import Refusal
 from cpu_backend.host import settings as names
@@ -55,6 +56,16 @@ def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Pl
         pin=settings.pin,
         warnings=tuple(warnings),
     )
+
+
+def divide_for_overlap(rank: RankPlan, cores: int) -> RankPlan:
+    """The rank while it communicates on its last `cores`, and computes on the others."""
+    if cores >= len(rank.cpus):
+        raise Refusal(
+            f"{names.OVERLAP_CORES}={cores} leaves no core to compute on: a rank has "
+            f"{len(rank.cpus)}. Give communication at most {len(rank.cpus) - 1}, or unset it."
+        )
+    return replace(rank, cpus=rank.cpus[:-cores], helper_cpus=rank.cpus[-cores:]) if cores else rank
 
 
 def _cpus_near(machine: Machine, visible: tuple[int, ...]) -> frozenset[int]:

@@ -19,6 +19,7 @@ THREADS_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 RESERVED_CPUS = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
 REPLICA_MEMORY = "CPU_BACKEND_REPLICA_MEMORY"
+OVERLAP_CORES = "CPU_BACKEND_OVERLAP_CORES"
 OMP_THREADS = "OMP_NUM_THREADS"
 OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
 OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
@@ -47,6 +48,7 @@ class Settings:
     kv_cache_bytes: int | None = None
     replica_memory: int | None = None
     reserved_cpus: int | None = None
+    overlap_cores: int = 0
     threads: int | None = None
     thread_limit: int | None = None
     pin: bool = True
@@ -109,6 +111,11 @@ def compiler(environ: Mapping[str, str] = os.environ) -> str:
     return environ.get(COMPILER, "g++")
 
 
+def launched_ranks(environ: Mapping[str, str] = os.environ) -> int | None:
+    """How many ranks torchrun, or a launcher like it, has started on this host."""
+    return _count(environ, "LOCAL_WORLD_SIZE", "ranks on this host") or None
+
+
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     """Parse the placement and memory variables. Raises Refusal on a value with no meaning."""
     binding = _automatic_or(environ, THREADS_BIND)
@@ -120,7 +127,8 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         kv_cache_bytes=_size(environ, KV_CACHE_SPACE),
         replica_memory=_size(environ, REPLICA_MEMORY),
         reserved_cpus=_count(environ, RESERVED_CPUS, "cores to keep free of compute threads"),
-        threads=_count(environ, OMP_THREADS, "threads for each rank") or None,
+        overlap_cores=_count(environ, OVERLAP_CORES, "cores of each rank for communication") or 0,
+        threads=_threads(environ),
         thread_limit=_count(environ, OMP_THREAD_LIMIT, "threads for each rank") or None,
         pin=not unbound and (binding is not None or not _openmp_decides(environ, openmp_binds)),
         openmp_binds=openmp_binds,
@@ -166,6 +174,13 @@ def _count(environ: Mapping[str, str], name: str, what: str) -> int | None:
             f"{name}={environ[name]!r} is not a count. Give the number of {what}, or unset it."
         )
     return int(match[1])
+
+
+def _threads(environ: Mapping[str, str]) -> int | None:
+    threads = _count(environ, OMP_THREADS, "threads for each rank") or None
+    # torchrun sets 1 when it starts several ranks and the user has not chosen.
+    by_torchrun = "TORCHELASTIC_RUN_ID" in environ and (launched_ranks(environ) or 1) > 1
+    return None if by_torchrun and threads == 1 else threads
 
 
 def _openmp_binds(environ: Mapping[str, str], intel: bool) -> bool:

@@ -49,6 +49,7 @@ class CacheShape:
     full_layers: int
     window_layers: int = 0
     window: int = 0
+    request_bytes: int = 0  # whatever its length: recurrent states, and the keys of an encoder
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,12 @@ def demand(
     layers = cache.full_layers + cache.window_layers
     null_block = layers * cache.block_bytes  # vLLM keeps one block that no request gets
     request = (cache.full_layers * full + cache.window_layers * windowed) * cache.block_bytes
+    request += cache.request_bytes
     padding = request + null_block if cache.full_layers and cache.window_layers else 0
     return Demand(
         weights=weights,
         working=_working_bytes(model, batch),
-        one_request=2 * null_block if elastic else request + null_block,
+        one_request=2 * null_block + cache.request_bytes if elastic else request + null_block,
         all_requests=batch.requests * request + null_block + padding,
         padding=0 if elastic else padding,
     )

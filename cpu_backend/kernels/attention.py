@@ -1,7 +1,8 @@
-"""Causal attention over a paged KV cache.
+"""Attention over a paged KV cache, and without one.
 
-The cache is [blocks, KV heads, block size, 2 * head size]. What lies inside the page of one block
-and head is private to the kernels (csrc/kernels/kv_cache.h).
+The cache is [blocks, KV heads, block size, key size + value size]. What lies inside the page of one
+block and head is private to the kernels (csrc/kernels/kv_cache.h). A latent cache is only as wide
+as its keys, and a value is the start of its key.
 """
 
 import torch
@@ -11,15 +12,16 @@ from cpu_backend.kernels.native import Op
 from cpu_backend.kernels.registration import torch_op, with_unit_stride
 
 BLOCK_MULTIPLE = 32
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 576
 
 
 @torch_op("write_kv", mutates=("cache",))
 def write_kv(
-    key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
+    key: torch.Tensor, value: torch.Tensor | None, cache: torch.Tensor, slots: torch.Tensor
 ) -> None:
     """Stores key and value [tokens, KV heads, head size]. A negative slot skips its token."""
-    native.launch(Op("write_kv", (with_unit_stride(key), with_unit_stride(value), slots, cache)))
+    value = None if value is None else with_unit_stride(value)
+    native.launch(Op("write_kv", (with_unit_stride(key), value, slots, cache)))
 
 
 @torch_op("paged_attention", mutates=("out",))
@@ -35,12 +37,36 @@ def paged_attention(
     soft_cap: float = 0.0,
     alibi: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    ahead: torch.Tensor | None = None,
+    cross: bool = False,
 ) -> None:
     """Attends from query [tokens, heads, head size], whose own keys are already in the cache.
 
     Requests are read until `query_starts` reaches the token count, so the batch's tensors may be
     longer than the batch. A token sees `window` keys, its own included, or all if that is 0.
-    `alibi` and `sinks` are float32, one for each head.
+    `alibi` and `sinks` are float32, one for each head. The int32 `ahead` lets each token see so many
+    later ones of this step too. With `cross`, the keys are another sequence's, and all are seen.
     """
     tensors = (out, with_unit_stride(query), cache, block_table, query_starts, seq_lens)
-    native.launch(Op("attention", (*tensors, alibi, sinks), (window,), (scale, soft_cap)))
+    native.launch(
+        Op("attention", (*tensors, alibi, sinks, ahead), (window, cross), (scale, soft_cap))
+    )
+
+
+@torch_op("encoder_attention", mutates=("out",))
+def encoder_attention(
+    out: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    starts: torch.Tensor,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+) -> None:
+    """Attends in both directions within each of the sequences that the int32 `starts` delimits.
+
+    A token sees `window` keys to each side, its own included, or all if that is 0.
+    """
+    tensors = (out, *map(with_unit_stride, (query, key, value)), starts)
+    native.launch(Op("encoder_attention", tensors, (window,), (scale, soft_cap)))

@@ -22,7 +22,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "cb_variants": (_TEXT, []),
     "cb_self_check": (_TEXT, [_TEXT]),
     "cb_kernel": (_TEXT, [_TEXT, _TEXT, _POINTER]),
-    "cb_launch": (_TEXT, [_POINTER, _INT64]),
+    "cb_launch": (_TEXT, [_POINTER, _INT64, _INT]),
     "cb_program_new": (_POINTER, [_POINTER, _POINTER, _INT64]),
     "cb_program_run": (_TEXT, [_POINTER, _INT64, _POINTER]),
     "cb_program_free": (None, [_POINTER]),

@@ -1,5 +1,6 @@
 """Packed weights, and the products and look-ups that read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -11,6 +12,7 @@ from cpu_backend.kernels.native import Op
 from cpu_backend.kernels.registration import torch_op, with_unit_stride
 
 _slabs = pages.Slabs()
+_STACK_ALIGNMENT = 128
 
 
 class Format(IntEnum):
@@ -31,15 +33,33 @@ class Format(IntEnum):
             raise ValueError(f"weights can be quantized to 8 or 4 bits, not {bits}")
         return cls[name if bits is None else f"INT{bits}"]
 
+    @property
+    def is_quantized(self) -> bool:
+        return self >= Format.INT8
+
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix [outputs, inputs] in the layout of the kernel variant in use."""
+    """A matrix [outputs, inputs], or a stack of them, in the layout of the variant in use."""
 
     data: torch.Tensor
     format: Format
     outputs: int
     inputs: int
+    stacked: int | None = None
+
+    @classmethod
+    def of(cls, data: torch.Tensor, form: Format, shape: Sequence[int]) -> "PackedWeight":
+        return cls(data, form, shape[-2], shape[-1], *shape[:-2])
+
+    @property
+    def matrix(self) -> tuple[int, int, int]:
+        """What the ints of every op on it start with."""
+        return int(self.format), self.outputs, self.inputs
+
+    def stack(self) -> torch.Tensor:
+        """The bytes of each matrix."""
+        return self.data.view(self.stacked or 1, -1)[:, : _sizes(native.variant(), *self.matrix)[0]]
 
 
 def packed_bytes(outputs: int, inputs: int, dtype: torch.dtype, bits: int | None = None) -> int:
@@ -48,12 +68,25 @@ def packed_bytes(outputs: int, inputs: int, dtype: torch.dtype, bits: int | None
 
 def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:
     """Packs `weight` exactly, or quantized to `bits`. The result does not refer to it."""
-    if weight.ndim != 2:
-        raise ValueError(f"a weight must be [outputs, inputs], not {list(weight.shape)}")
-    form, (outputs, inputs) = Format.of(weight.dtype, bits), weight.shape
-    data = _slabs.take(packed_bytes(outputs, inputs, weight.dtype, bits))
-    native.launch(Op("pack", (data, with_unit_stride(weight)), (form, outputs, inputs)))
-    return PackedWeight(data, form, outputs, inputs)
+    if weight.ndim not in (2, 3):
+        raise ValueError(
+            f"a weight must be [outputs, inputs], or a stack of those, not {list(weight.shape)}"
+        )
+    size = packed_bytes(weight.shape[-2], weight.shape[-1], weight.dtype, bits)
+    if weight.ndim == 3:
+        size = len(weight) * (size + -size % _STACK_ALIGNMENT)
+    packed = PackedWeight.of(_slabs.take(size), Format.of(weight.dtype, bits), weight.shape)
+    matrices = with_unit_stride(weight if weight.ndim == 3 else weight[None])
+    for data, matrix in zip(packed.stack(), matrices, strict=True):
+        native.launch(Op("pack", (data, matrix), packed.matrix))
+    return packed
+
+
+def unpack(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
+    """The values that products with `weight` use."""
+    rows = torch.arange(weight.outputs)
+    matrices = [_embedding(rows, data, *weight.matrix, dtype, None) for data in weight.stack()]
+    return matrices[0] if weight.stacked is None else torch.stack(matrices)
 
 
 def linear(
@@ -63,13 +96,24 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """x @ weight.T + bias, summed in float32."""
-    matrix = (int(weight.format), weight.outputs, weight.inputs)
-    return _linear(x, weight.data, *matrix, bias, out_dtype or x.dtype)
+    return _linear(x, weight.data, *weight.matrix, bias, out_dtype or x.dtype)
 
 
-def embedding(ids: torch.Tensor, weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
-    """weight[ids], so that a tied output head is the only copy."""
-    return _embedding(ids, weight.data, int(weight.format), weight.outputs, weight.inputs, dtype)
+def grouped_linear(
+    x: torch.Tensor, ids: torch.Tensor, weights: PackedWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """x[t, k] @ weights[ids[t, k]].T + bias[ids[t, k]]. Only the chosen matrices are read."""
+    return _grouped_linear(x, ids, weights.stack(), *weights.matrix, bias)
+
+
+def embedding(
+    ids: torch.Tensor, weight: PackedWeight, dtype: torch.dtype, first: int | None = None
+) -> torch.Tensor:
+    """weight[ids], so that a tied output head is the only copy.
+
+    With `first`, the weight is the shard of a table that starts at that id, and others give zeros.
+    """
+    return _embedding(ids, weight.data, *weight.matrix, dtype, first)
 
 
 @torch_op("linear")
@@ -102,10 +146,27 @@ def _embedding(
     outputs: int,
     inputs: int,
     dtype: torch.dtype,
+    first: int | None,
 ) -> torch.Tensor:
     out = ids.new_empty((*ids.shape, inputs), dtype=dtype)
     tensors = (out.view(-1, inputs), ids.reshape(-1), packed)
-    native.launch(Op("embedding", tensors, (form, outputs, inputs)))
+    native.launch(Op("embedding", tensors, (form, outputs, inputs, first or 0, first is not None)))
+    return out
+
+
+@torch_op("grouped_linear")
+def _grouped_linear(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    stack: torch.Tensor,
+    form: int,
+    outputs: int,
+    inputs: int,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    out = x.new_empty((*x.shape[:-1], outputs))
+    tensors = (out, with_unit_stride(x), ids, stack, bias)
+    native.launch(Op("grouped_matmul", tensors, (form, outputs, inputs)))
     return out
 
 

@@ -13,7 +13,17 @@ import torch
 from cpu_backend.kernels import encoding, library
 from cpu_backend.kernels.library import variant
 
-__all__ = ["NativeProgram", "Op", "diverted", "encode", "launch", "load", "query", "variant"]
+__all__ = [
+    "NativeProgram",
+    "Op",
+    "diverted",
+    "do_without_team",
+    "encode",
+    "launch",
+    "load",
+    "query",
+    "variant",
+]
 
 
 class Op(NamedTuple):
@@ -26,6 +36,7 @@ class Op(NamedTuple):
 
 
 _diversion: ContextVar[Callable[[Op], None] | None] = ContextVar("diversion", default=None)
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 def load() -> None:
@@ -43,6 +54,11 @@ def launch(*ops: Op) -> None:
             divert(op)
 
 
+def do_without_team() -> None:
+    """From now on, this thread runs what it launches by itself, even while the team is busy."""
+    _alone.set(True)
+
+
 def query(name: str, ints: Sequence[int]) -> tuple[int, int]:
     """Asks a kernel for two numbers. No tensor is made, so it is safe while tracing."""
     answer = array("q", (0, 0))
@@ -53,7 +69,7 @@ def query(name: str, ints: Sequence[int]) -> tuple[int, int]:
 
 def _run_words(words: Sequence[int]) -> None:
     packed = array("q", words)
-    library.check(library.runtime().cb_launch(*packed.buffer_info()))
+    library.check(library.runtime().cb_launch(*packed.buffer_info(), _alone.get()))
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from cpu_backend.kernels.registration import as_rows, torch_op
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gelu_quick", "relu", "relu2")
 # These give f(a) * b; the others f(a, b).
-_UNARY = (*ACTIVATIONS, "cube", "rsqrt", "cos", "sin", "tanh", "sigmoid")
-FUNCTIONS = frozenset((*_UNARY, "copy", "add", "sub", "mul", "div"))
+_UNARY = (*ACTIVATIONS, "cube", "rsqrt", "cos", "sin", "tanh", "sigmoid", "exp", "softplus")
+FUNCTIONS = frozenset((*_UNARY, "copy", "add", "sub", "mul", "div", "at_least", "at_most"))
 
 
 def op(name: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor | float = 1.0) -> Op:

@@ -21,7 +21,7 @@ from cpu_backend.kernels import attention
 DEFAULT_BLOCK_SIZE = 64  # Longer runs of keys stream faster; shorter ones share prefixes sooner.
 
 
-@dataclass(frozen=True)
+@dataclass
 class PagedMetadata:
     """Where a step's requests lie. Each tensor may be longer than the step needs.
 
@@ -31,17 +31,24 @@ class PagedMetadata:
     query_starts: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
-    slots: torch.Tensor
+    slot_mapping: torch.Tensor  # vLLM's cross-attention sets it, by this name.
+    block_size: int
+    ahead: torch.Tensor | None = None
+    """How many later tokens each one sees, where those of an image see each other."""
+
+    @property
+    def paging(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.block_table, self.query_starts, self.seq_lens
 
 
 def require_supported(layer: AttentionSelectorConfig) -> None:
     """Refuse attention that only shows when a model's layers are built."""
     kinds = {
-        f"{layer.attn_type} attention": layer.attn_type != AttentionType.DECODER,
-        "bidirectional attention": layer.use_non_causal or layer.use_mm_prefix,
-        "multi-head latent attention (MLA)": layer.use_mla,
         "sparse attention": layer.use_sparse or layer.use_rswa,
-        f"heads of size {layer.head_size}": layer.head_size > attention.MAX_HEAD_SIZE,
+        "a decoder with bidirectional attention": layer.use_non_causal,
+        f"heads of size {layer.head_size}, above {attention.MAX_HEAD_SIZE}": (
+            layer.head_size > attention.MAX_HEAD_SIZE
+        ),
     }
     for kind, present in kinds.items():
         if present:
@@ -50,8 +57,7 @@ def require_supported(layer: AttentionSelectorConfig) -> None:
 
 def _refusal(kind: str) -> Refusal:
     return Refusal(
-        f"This model uses {kind}, but cpu-backend has only causal attention with heads of up to "
-        f"{attention.MAX_HEAD_SIZE} values. Choose another model."
+        f"This model uses {kind}, which cpu-backend has no kernel for. Choose another model."
     )
 
 
@@ -73,6 +79,10 @@ class PagedAttention(AttentionImpl):
     ) -> None:
         if unknown := [name for name, value in options.items() if value is not None]:
             raise _refusal(f"attention with {', '.join(unknown)}")
+        self._encodes = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self._crosses = attn_type == AttentionType.ENCODER_DECODER
+        if self._encodes and (alibi_slopes is not None or sinks is not None):
+            raise _refusal("an encoder with ALiBi or attention sinks")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -94,8 +104,8 @@ class PagedAttention(AttentionImpl):
         self,
         layer: torch.nn.Module,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
         kv_cache: torch.Tensor,
         attn_metadata: PagedMetadata | None,
         output: torch.Tensor,
@@ -104,20 +114,27 @@ class PagedAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM probes some models before there is a cache.
             return output.zero_()
-        if self._owns_cache:
-            attention.write_kv(key, value, kv_cache, attn_metadata.slots[: key.shape[0]])
+        if self._encodes:
+            assert key is not None and value is not None
+            options = (self.scale, self._window, self._soft_cap)
+            attention.encoder_attention(
+                output, query, key, value, attn_metadata.query_starts, *options
+            )
+            return output
+        if self._owns_cache and key is not None:
+            attention.write_kv(key, value, kv_cache, attn_metadata.slot_mapping[: key.shape[0]])
         attention.paged_attention(
             output,
             query,
             kv_cache,
-            attn_metadata.block_table,
-            attn_metadata.query_starts,
-            attn_metadata.seq_lens,
+            *attn_metadata.paging,
             self.scale,
             window=self._window,
             soft_cap=self._soft_cap,
             alibi=self._alibi,
             sinks=self._sinks,
+            ahead=attn_metadata.ahead,
+            cross=self._crosses,
         )
         return output
 
@@ -127,8 +144,6 @@ class PagedMetadataBuilder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        if kv_cache_spec.head_size_v != kv_cache_spec.head_size:
-            raise _refusal("keys and values of different sizes")
 
     def build(
         self,
@@ -138,8 +153,26 @@ class PagedMetadataBuilder(AttentionMetadataBuilder):
     ) -> PagedMetadata:
         step = common_attn_metadata
         return PagedMetadata(
-            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping
+            step.query_start_loc,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+            self.kv_cache_spec.block_size,
+            _ahead(step),
         )
+
+
+def _ahead(step: CommonAttentionMetadata) -> torch.Tensor | None:
+    if not any((step.mm_req_doc_ranges or {}).values()):
+        return None
+    ahead = torch.zeros(step.num_actual_tokens, dtype=torch.int32)
+    starts, lengths = step.query_start_loc.tolist(), step.seq_lens.tolist()
+    for row, spans in step.mm_req_doc_ranges.items():
+        own = ahead[starts[row] : starts[row + 1]]
+        positions = torch.arange(lengths[row] - len(own), lengths[row], dtype=torch.int32)
+        for first, last in spans:
+            own += (last - positions).clamp(min=0) * (positions >= first)
+    return ahead
 
 
 class PagedBackend(AttentionBackend):
@@ -175,4 +208,12 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
         return True

@@ -7,6 +7,7 @@ an import.
 
 import functools
 import importlib.metadata
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -19,6 +20,10 @@ from cpu_backend.host import settings
 from cpu_backend.kernels import pages
 
 SUPPORTED_VLLM = ((0, 34), (0, 35))
+
+_QUEUE_CHUNK_BYTES, _QUEUE_CHUNKS = 256 << 10, 10
+QUEUE_BYTES = (_QUEUE_CHUNK_BYTES + 4096) * _QUEUE_CHUNKS
+"""The most that one of vLLM's message queues takes of /dev/shm."""
 
 
 def vllm_release() -> tuple[int, ...]:
@@ -47,6 +52,7 @@ def install() -> None:
     """Apply the patches that last as long as the process."""
     _hide_cpu_variables()
     _limit_default_step()
+    _modest_queues()
     if vllm_release() == (0, 34):
         _bound_token_ids()
 
@@ -88,6 +94,63 @@ def _limit_default_step() -> None:
             resources.limit_step(args, model_config, parallel_config, keep_seqs)
 
     EngineArgs._set_default_max_num_seqs_and_batched_tokens_args = fill_and_limit
+
+
+def _modest_queues() -> None:
+    """Make the queues between processes small, and their readers sleep.
+
+    vLLM's take up to 240 MiB of /dev/shm each, and their readers spin for a second after every
+    message, on the cores that compute. Neither has a setting. Larger messages go by socket.
+    """
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue, SpinCondition
+
+    make_queue = MessageQueue.__init__
+
+    @functools.wraps(make_queue)
+    def make_small_queue(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(make_queue).bind(*args, **kwargs)
+        call.arguments.update(max_chunk_bytes=_QUEUE_CHUNK_BYTES, max_chunks=_QUEUE_CHUNKS)
+        make_queue(*call.args, **call.kwargs)
+
+    MessageQueue.__init__ = make_small_queue
+    SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0)
+
+
+@functools.cache
+def load_adapters_early() -> None:
+    """Have `vllm.LLM` load a new adapter as its request arrives, as the server does.
+
+    Otherwise a bad one is first read in the middle of a step, and fails the engine.
+    """
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    add_request = LLMEngine.add_request
+
+    @functools.wraps(add_request)
+    def load_and_add(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(add_request).bind(engine, *args, **kwargs).arguments
+        adapter: Any = given.get("lora_request")
+        enabled = adapter is not None and engine.vllm_config.lora_config is not None
+        if enabled and (adapter.load_inplace or adapter.lora_int_id not in engine.list_loras()):
+            engine.add_lora(adapter)
+        return add_request(engine, *args, **kwargs)
+
+    LLMEngine.add_request = load_and_add
+
+
+@contextmanager
+def ray_on_cpus(worker: type, reserve: Callable[[Any], None]) -> Iterator[None]:
+    """Inside, vLLM's Ray executor starts `worker` actors on what `reserve(parallel_config)` got.
+
+    It names both itself, looks devices up among accelerators, and allows one to a rank.
+    """
+    from vllm.v1.executor import ray_executor_v2
+
+    with (
+        _replaced(ray_executor_v2, "RayWorkerProc", worker),
+        _replaced(ray_executor_v2, "initialize_ray_cluster", reserve),
+    ):
+        yield
 
 
 def _bound_token_ids() -> None:

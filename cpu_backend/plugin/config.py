@@ -4,7 +4,8 @@ from vllm.config import VllmConfig
 
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
-from cpu_backend.plugin import attention, compilation, resources, unsupported
+from cpu_backend.plugin import attention, compat, compilation, notes, resources, unsupported
+from cpu_backend.plugin.ranks import executors
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
@@ -30,6 +31,10 @@ def check_and_update(config: VllmConfig) -> None:
     parallel.disable_nccl_for_dp_synchronization = True
     if parallel.worker_cls == "auto":
         parallel.worker_cls = WORKER
+    executors.configure(config)
+    if parallel.use_ubatching:
+        parallel.enable_dbo, parallel.ubatch_size = False, 0
+        notes.write(config, overlap=True)
 
     if config.model_config is None:  # vLLM builds an empty configuration to read its defaults.
         return
@@ -38,6 +43,8 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
         # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
         config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
+    if config.lora_config:
+        compat.load_adapters_early()
     settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)

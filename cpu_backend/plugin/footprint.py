@@ -1,6 +1,7 @@
 """Translate vLLM's configuration into the plain sizes that host/ reasons about."""
 
 import math
+from dataclasses import replace
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
@@ -14,6 +15,8 @@ from cpu_backend.host.workload import Batch, CacheShape, ModelShape
 
 # Bits for each weight of (the layers, the embedding and head), scales included.
 _QUANTIZED_BITS = {"cpu_int8": (8.5, 8.5), "cpu_int4": (4.5, 8.5)}
+# The state that a step reads, the one it writes, the null block, and room for vLLM's padding.
+_STATE_BLOCKS = 4
 _MLP_WIDTHS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
 
 
@@ -26,7 +29,7 @@ def model_shape(model: ModelConfig) -> ModelShape:
         intermediate=max(width) if isinstance(width, list) else width,
         heads=model.model_arch_config.total_num_attention_heads,
         kv_heads=model.get_total_num_kv_heads(),
-        head_size=model.get_head_size(),
+        head_size=getattr(text, "v_head_dim", 0) if model.use_mla else model.get_head_size(),
         vocabulary=model.get_vocab_size(),
         tied_head=bool(getattr(text, "tie_word_embeddings", False)),
         gated=hasattr(text, "rms_norm_eps"),  # gates and RMSNorm came into use together
@@ -55,9 +58,12 @@ def estimate_weights(config: VllmConfig, budget: int | None) -> int:
     return size(stored - shape.embedding_parameters) if stored else guess
 
 
-def demand(config: VllmConfig, weights: int) -> Demand:
+def demand(config: VllmConfig, weights: int, loaded: bool = False) -> Demand:
+    """Only a `loaded` model shows what its recurrent and cross-attention layers keep."""
     model, scheduler = config.model_config, config.scheduler_config
     shape, cache = model_shape(model), _cache_shape(config)
+    if loaded:
+        cache = replace(cache, request_bytes=_request_bytes(config, cache.block_bytes))
     batch = Batch(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, model.max_model_len)
     # In these two cases vLLM fits the length to the cache, and not the cache to the length.
     elastic = model.original_max_model_len == -1 or config.cache_config.num_gpu_blocks_override
@@ -78,11 +84,26 @@ def _bits(model: ModelConfig) -> int:
     return torch.finfo(model.dtype).bits
 
 
+def _request_bytes(config: VllmConfig, block_bytes: int) -> int:
+    total = 0
+    for layer in config.compilation_config.static_forward_context.values():
+        if hasattr(layer, "get_state_shape"):
+            states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+            size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
+            total += _STATE_BLOCKS * max(size, block_bytes)
+        elif getattr(layer, "attn_type", None) == "encoder_decoder":
+            tokens = config.scheduler_config.max_num_encoder_input_tokens
+            total += (tokens // config.cache_config.block_size + 2) * block_bytes
+    return total
+
+
 def _cache_shape(config: VllmConfig) -> CacheShape:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     layers = -(-model.get_total_num_hidden_layers() // parallel.pipeline_parallel_size)
     heads = model.get_num_kv_heads(parallel)
-    token_bytes = 2 * heads * model.get_head_size() * _bits(model) // 8
+    if model.is_hybrid or model.is_attention_free:
+        layers = model.get_num_layers_by_block_type(parallel)
+    token_bytes = (1 if model.use_mla else 2) * heads * model.get_head_size() * _bits(model) // 8
     window = model.get_sliding_window() or 0
     kinds = getattr(model.hf_text_config, "layer_types", None) or ["sliding_attention"]
     windowed = layers * kinds.count("sliding_attention") // len(kinds) if window else 0

@@ -22,6 +22,7 @@ class CPUBackendPlatform(Platform):
     device_name = "cpu"
     device_type = "cpu"
     dist_backend = "gloo"
+    ray_device_key = "CPU"
     # vLLM decorates some helpers with torch.compile, whose default needs a compiler at run time.
     simple_compile_backend = "eager"
 
@@ -70,11 +71,23 @@ class CPUBackendPlatform(Platform):
         from cpu_backend.plugin import attention
 
         attention.require_supported(attn_selector_config)
-        return f"{attention.__name__}.{attention.PagedBackend.__name__}"
+        if attn_selector_config.use_mla:
+            return "cpu_backend.plugin.layers.latent.LatentBackend"
+        return "cpu_backend.plugin.attention.PagedBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
+        from cpu_backend.plugin.layers.latent import NoPrefill
+
+        return NoPrefill
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "cpu_backend.plugin.lora.Adapters"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+        return "cpu_backend.plugin.ranks.communicator.Communicator"
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:

@@ -2,6 +2,9 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import psutil
@@ -14,18 +17,14 @@ from cpu_backend.host import settings as names
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.machine import Machine, Memory
-from cpu_backend.host.placement import place
+from cpu_backend.host.placement import divide_for_overlap, place
 from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels import team
-from cpu_backend.plugin import footprint
+from cpu_backend.plugin import footprint, notes
 
 logger = init_logger(f"vllm.{__name__}")
-
-# `check` leaves these in additional_config. vLLM resets the data-parallel size to 1 inside each
-# replica of a dense model, so a worker could not otherwise learn how many share its host.
-_RANKS, _WEIGHTS = "cpu_backend_local_ranks", "cpu_backend_weight_bytes"
 
 
 def total_memory() -> int:
@@ -39,27 +38,33 @@ def limit_step(args: Any, model: ModelConfig, parallel: ParallelConfig, keep_seq
     if not args.enable_chunked_prefill or whole_items:  # the default is a minimum then
         return
     machine, settings = _survey()
-    plan = place(machine, _local_ranks(parallel), settings)
+    # Ray's nodes are not known yet, so each rank is taken to have one like this.
+    plan = place(machine, 1 if parallel.use_ray else _local_ranks(parallel), settings)
     threads = min(len(rank.cpus) for rank in plan.ranks) * parallel.tensor_parallel_size
     flops = threads * isa.select_variant(machine, names.requested_isa()).core_flops
     tokens = workload.step_tokens(footprint.model_shape(model), flops)
     tokens = max(tokens, args.max_num_seqs) if keep_seqs else tokens
+    if parallel.use_ubatching:  # or no prompt would ever be split
+        tokens = max(tokens, parallel.dbo_prefill_token_threshold)
     args.max_num_batched_tokens = min(args.max_num_batched_tokens, tokens)
     args.max_num_seqs = min(args.max_num_seqs, args.max_num_batched_tokens)
 
 
 def check(config: VllmConfig) -> None:
     """Refuse bad settings, or a model that cannot fit, before anything is loaded."""
-    if _RANKS in _notes(config):  # vLLM validates again, by when the weights have taken memory
-        return
+    if notes.read(config).weight_bytes is not None:
+        return  # vLLM validates again, by when the weights have taken memory
     machine, settings = _survey()
+    if config.parallel_config.use_ray:  # each worker checks its own machine
+        notes.write(config, weight_bytes=footprint.estimate_weights(config, None))
+        return
     ranks = _local_ranks(config.parallel_config)
     budgets = [
         rank.memory.available for rank in place(machine, ranks, settings).ranks if rank.memory
     ]
     weights = footprint.estimate_weights(config, min(budgets, default=None))
     _fitting_plan(config, machine, settings, ranks, weights)
-    config.additional_config = {**_notes(config), _RANKS: ranks, _WEIGHTS: weights}
+    notes.write(config, local_ranks=ranks, weight_bytes=weights)
 
 
 class RankResources:
@@ -72,7 +77,11 @@ class RankResources:
         self._config = config
         self._machine, self._settings = _survey()
         self._index = config.parallel_config.get_local_gpu_index(local_rank)
-        ranks, weights = (_notes(config)[key] for key in (_RANKS, _WEIGHTS))
+        noted = notes.read(config)
+        if noted.cpus:
+            limit = min(noted.cpus, self._settings.thread_limit or noted.cpus)
+            self._settings = replace(self._settings, thread_limit=limit)
+        ranks, weights = noted.local_ranks or 1, noted.weight_bytes or 0
         self._plan = _fitting_plan(config, self._machine, self._settings, ranks, weights)
         self._rank = self._plan.ranks[self._index]
         self._private_before = _private_bytes()
@@ -127,6 +136,25 @@ class RankResources:
         if self._binding and self._binding.is_stale():
             self._binding.pin(team.thread_ids())
 
+    @contextmanager
+    def divided_cores(self) -> Iterator[None]:
+        """Inside, the team leaves the cores that the user has given to communication."""
+        divided = divide_for_overlap(self._rank, self._settings.overlap_cores)
+        if divided == self._rank:
+            yield
+            return
+        try:
+            self._resize_team(divided)
+            yield
+        finally:
+            self._resize_team(self._rank)
+
+    def _resize_team(self, rank: RankPlan) -> None:
+        torch.set_num_threads(len(rank.cpus))
+        team.configure(self._nodes([frozenset([cpu]) for cpu in rank.cpus]))
+        if self._binding and self._plan.pin:
+            self._binding.pin(team.thread_ids(), rank)
+
     @property
     def rank(self) -> RankPlan:
         return self._rank
@@ -135,7 +163,7 @@ class RankResources:
         """The cache's size, now that the weights are loaded: `mapped` bytes of them from files."""
         resident = psutil.Process().memory_info().rss
         weights = max(_private_bytes() - self._private_before, 0) + mapped
-        demand = footprint.demand(self._config, weights)
+        demand = footprint.demand(self._config, weights, loaded=True)
         wish = footprint.wish(self._config, self._settings)
         cache = kv_cache.size_cache(_known(self._rank.memory), demand, wish)
         logger.info(
@@ -188,16 +216,16 @@ def _fitting_plan(
     plan = place(machine, ranks, settings, kv_cache.least_memory(demand, wish))
     for rank in plan.ranks:
         kv_cache.size_cache(_known(rank.memory), demand, wish)
+        if notes.read(config).overlap:
+            divide_for_overlap(rank, settings.overlap_cores)
     return plan
 
 
 def _local_ranks(parallel: ParallelConfig) -> int:
     """Tensor, pipeline and data-parallel ranks on this host."""
+    if parallel.distributed_executor_backend == "external_launcher":
+        return names.launched_ranks() or int(parallel.local_world_size)
     return int(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
-
-
-def _notes(config: VllmConfig) -> dict[str, Any]:
-    return dict(config.additional_config)
 
 
 def _known(memory: Memory | None) -> Memory:

@@ -8,15 +8,16 @@ from vllm.config import ModelConfig, VllmConfig
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels.attention import BLOCK_MULTIPLE
 from cpu_backend.plugin import compilation, quantization
+from cpu_backend.plugin.ranks import executors
 
-_OTHER_MODEL = "Choose a dense text decoder, such as Llama, Qwen3, Gemma 3 or GPT-2."
+# The others register GPU memory, or look inside the pages of the cache.
+_FILE_CONNECTORS = ("ExampleConnector",)
 _DEVICE_LOAD_FORMATS = (
     "fastsafetensors",
     "instanttensor",
     "ipc_cache",
     "modelexpress",
     "runai_streamer_sharded",
-    "sharded_state",
     "tensorizer",
 )
 
@@ -30,6 +31,7 @@ def refuse(config: VllmConfig) -> None:
     problems = [
         *_model_problems(config.model_config),
         *_feature_problems(config),
+        *_combination_problems(config),
         *_cache_problems(config),
         *_parallel_problems(config),
         *_gpu_problems(config),
@@ -40,21 +42,10 @@ def refuse(config: VllmConfig) -> None:
 
 
 def _model_problems(model: ModelConfig) -> Iterator[str]:
-    kinds = {
-        "a mixture-of-experts (MoE) model": model.is_moe,
-        "a model with multi-head latent attention (MLA)": model.use_mla,
-        "a state-space or hybrid model": (
-            model.is_hybrid or model.is_attention_free or model.has_inner_state
-        ),
-        "an encoder-decoder model": model.is_encoder_decoder,
-        "a multimodal model": model.is_multimodal_model or model.uses_mrope,
-        "a diffusion model": model.is_diffusion,
-        "an encoder or pooling model": model.runner_type != "generate",
-    }
-    if found := [kind for kind, present in kinds.items() if present]:
+    if model.is_diffusion:
         yield (
-            f"{model.model} ({model.architecture}) is {' and '.join(found)}, which cpu-backend "
-            f"has no kernels for yet. {_OTHER_MODEL}"
+            f"{model.model} ({model.architecture}) is a diffusion model, which cpu-backend cannot "
+            "run. Choose another model."
         )
     if str(model.dtype) not in ("torch.float32", "torch.bfloat16", "torch.float16"):
         yield f"cpu-backend has no kernels for {model.dtype}. Use --dtype auto."
@@ -63,13 +54,12 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
 def _feature_problems(config: VllmConfig) -> Iterator[str]:
     model = config.model_config
     features = (
-        ("LoRA adapters", "--enable-lora", config.lora_config),
         ("speculative decoding", "--speculative-config", config.speculative_config),
         ("watermarking", "--watermark-config", config.watermark_config),
         ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
         ("custom logits processors", "--logits-processors", model.logits_processors),
         ("weight updates", "--weight-transfer-config", config.weight_transfer_config),
-        ("KV transfer", "--kv-transfer-config", config.kv_transfer_config),
+        ("ReplaySSM", "--use-replayssm", config.cache_config.use_replayssm),
         ("encoder-cache transfer", "--ec-transfer-config", config.ec_transfer_config),
         ("fast prefill", "--kv-sharing-fast-prefill", config.cache_config.kv_sharing_fast_prefill),
         ("batch invariance", "VLLM_BATCH_INVARIANT", envs.VLLM_BATCH_INVARIANT),
@@ -79,8 +69,41 @@ def _feature_problems(config: VllmConfig) -> Iterator[str]:
             yield f"cpu-backend does not support {feature} yet. Remove {option}."
 
 
+def _combination_problems(config: VllmConfig) -> Iterator[str]:
+    model, parallel = config.model_config, config.parallel_config
+    experts, latent = (model.is_moe, "experts"), (model.use_mla, "latent attention")
+    states = (model.is_hybrid or model.is_attention_free, "recurrent layers")
+    prepared = [  # vLLM's own step prepares the inputs of these.
+        (model.is_multimodal_model or model.is_encoder_decoder, "a multimodal model"),
+        (model.runner_type != "generate", "a pooling model"),
+        (config.lora_config, "LoRA"),
+    ]
+    overlap = [
+        *prepared,
+        states,
+        (parallel.tensor_parallel_size == 1, "--tensor-parallel-size 1, which has no collectives"),
+        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
+        (config.kv_transfer_config, "KV transfer"),
+        (compilation.wanted(config), "the inductor backend"),
+    ]
+    for option, requested, obstacles in (
+        ("--enable-lora", config.lora_config, [experts, latent, states]),
+        ("--enable-dbo", parallel.use_ubatching, overlap),
+        ("--compilation-config", compilation.wanted(config), [*prepared, experts, latent, states]),
+        ("--kv-transfer-config", config.kv_transfer_config, [latent, states]),
+    ):
+        if requested and (found := [name for present, name in obstacles if present]):
+            yield f"cpu-backend cannot combine {option} with {' or '.join(found)}. Remove {option}."
+
+
 def _cache_problems(config: VllmConfig) -> Iterator[str]:
-    cache = config.cache_config
+    cache, transfer = config.cache_config, config.kv_transfer_config
+    own = transfer and transfer.kv_connector_module_path
+    if transfer and not own and transfer.kv_connector not in _FILE_CONNECTORS:
+        yield (
+            f"The KV connector {transfer.kv_connector} is not supported. Use {_FILE_CONNECTORS[0]}, "
+            "or one of your own that copies whole blocks."
+        )
     model_dtype = str(config.model_config.dtype).removeprefix("torch.")
     if cache.cache_dtype not in ("auto", model_dtype):
         yield (
@@ -97,15 +120,10 @@ def _cache_problems(config: VllmConfig) -> Iterator[str]:
 
 def _parallel_problems(config: VllmConfig) -> Iterator[str]:
     parallel = config.parallel_config
-    executor = parallel.distributed_executor_backend
-    if executor in ("ray", "external_launcher") or parallel.data_parallel_backend == "ray":
-        yield (
-            "cpu-backend cannot place ranks that Ray or an external launcher starts yet. Remove "
-            "--distributed-executor-backend and --data-parallel-backend."
-        )
+    yield from executors.problems(config)
     features = (
-        ("several machines", "--nnodes", parallel.nnodes > 1),
-        ("dual-batch overlap", "--enable-dbo and --ubatch-size", parallel.use_ubatching),
+        ("more than two micro-batches", "--ubatch-size", parallel.ubatch_size > 2),
+        ("elastic expert parallelism", "--enable-elastic-ep", parallel.enable_elastic_ep),
         (
             "context parallelism",
             "--decode-context-parallel-size and --prefill-context-parallel-size",

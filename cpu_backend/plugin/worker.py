@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_pp_group
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -15,9 +15,11 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compat, compilation, layers, resources
+from cpu_backend.plugin import compat, compilation, layers, resources, sharded
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
+from cpu_backend.plugin.ranks import communicator
+from cpu_backend.plugin.ranks.lifeline import Lifeline
 from cpu_backend.plugin.runner import CPUModelRunner
 from cpu_backend.plugin.sleep import Sleeper
 from cpu_backend.plugin.stored.programs import StoredPrograms
@@ -26,6 +28,8 @@ from cpu_backend.plugin.stored.weights import StoredWeights
 
 
 class CPUWorker(Worker):
+    _lifeline: Lifeline | None = None
+
     @inert_accelerator()
     def init_device(self) -> None:
         gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
@@ -39,6 +43,9 @@ class CPUWorker(Worker):
                 self.local_rank,
                 current_platform.dist_backend,
             )
+        if get_world_group().world_size > 1:
+            launched = self.parallel_config.distributed_executor_backend == "external_launcher"
+            self._lifeline = Lifeline(get_world_group().cpu_group, _abandon_segments, launched)
         set_random_seed(self.model_config.seed)
         self.model_runner = CPUModelRunner(self.vllm_config, self.device)
         self.resources.bind()
@@ -73,12 +80,21 @@ class CPUWorker(Worker):
         if compilation.wanted(config):  # Dynamo does not run among the stand-ins.
             scope = compilation.compiling(config, self.get_model())
         with scope, layers.refusing_gpu_kernels():
-            self.model_runner.warm_up(StoredPrograms(config, self._shelf, key) if key else None)
+            stored = StoredPrograms(config, self._shelf, key) if key else None
+            self.model_runner.warm_up(stored, self.resources.divided_cores)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        try:
+            return self._execute(scheduler_output)
+        except BaseException:
+            if self._lifeline is not None:
+                self._lifeline.fail()
+            raise
+
+    def _execute(self, scheduler_output: Any) -> Any:
         if self._sleeper.cache_is_empty and scheduler_output.total_num_scheduled_tokens:
             self._sleeper.before_first_step()
         alone = self._steps_alone()
@@ -97,10 +113,21 @@ class CPUWorker(Worker):
         return super().sample_tokens(grammar_output)
 
     def _steps_alone(self) -> bool:
-        """Whether a step can skip the base class, which adds only pipelining and profiling."""
-        return self.parallel_config.pipeline_parallel_size == 1 and self.profiler is None
+        """Whether a step can skip the base class, which adds pipelining, pooling and profiling."""
+        runner = self.model_runner
+        return not (runner.use_pp or runner.is_pooling_model) and self.profiler is None
+
+    @inert_accelerator()
+    def execute_dummy_batch(self) -> None:
+        super().execute_dummy_batch()
+
+    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
+        with sharded.unpacked(self.get_model()):
+            super().save_sharded_state(*args, **kwargs)
 
     def shutdown(self) -> None:
+        if self._lifeline is not None:
+            self._lifeline.leave()
         try:
             super().shutdown()
         finally:
@@ -162,8 +189,13 @@ class CPUWorker(Worker):
 
     def _refuse_weight_access(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Refusal(
-            "cpu-backend holds weights only in its packed form, so they can be neither edited nor "
-            "saved. Write a checkpoint, call sleep(level=2), and give reload_weights its path."
+            "cpu-backend holds weights only in its packed form, so they cannot be edited or "
+            "tensorized. Write a checkpoint, call sleep(level=2), and give reload_weights its path."
         )
 
-    reset_weights = save_sharded_state = save_tensorized_model = _refuse_weight_access
+    reset_weights = save_tensorized_model = _refuse_weight_access
+
+
+def _abandon_segments() -> None:
+    for segment in communicator.segments().values():
+        segment.abandon()

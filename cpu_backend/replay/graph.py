@@ -14,6 +14,15 @@ class Unrecordable(Exception):
     """The step cannot be replayed safely, for the reason given. It can still run eagerly."""
 
 
+class Namespaces(NamedTuple):
+    """The custom ops that a step may call. Any other makes it unrecordable."""
+
+    python: tuple[str, ...] = ()
+    """Written in Python. The recording looks inside them."""
+    opaque: tuple[str, ...] = ()
+    """Called again in each replay. They must depend on nothing but their arguments."""
+
+
 @dataclass(frozen=True, slots=True)
 class Size:
     """base + slope * tokens."""

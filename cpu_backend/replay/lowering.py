@@ -1,5 +1,6 @@
 """PyTorch's ops as native ones. A rule gets the op's result and then its arguments."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -58,6 +59,15 @@ def _power(out: Tensor, x: Tensor, exponent: float) -> list[Op]:
 
 def _gelu(out: Tensor, x: Tensor, approximate: str = "none") -> list[Op]:
     return _pointwise("gelu_tanh" if approximate == "tanh" else "gelu", out, x)
+
+
+def _softplus(out: Tensor, x: Tensor, beta: float = 1, threshold: float = 20) -> list[Op]:
+    return _pointwise("softplus", out, x) if beta == 1 and threshold >= 20 else []
+
+
+def _clamp(out: Tensor, x: Tensor, low: float | None = None, high: float | None = None) -> list[Op]:
+    raised = _pointwise("at_least", out, x, -math.inf if low is None else low)
+    return raised + _pointwise("at_most", out, out, math.inf if high is None else high)
 
 
 def _cat(out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> list[Op]:
@@ -130,12 +140,14 @@ _RULES: dict[Any, Callable[..., list[Op]]] = {
     },
     **{
         getattr(aten, name + in_place).default: partial(_pointwise, name)
-        for name in ("rsqrt", "cos", "sin", "tanh", "sigmoid", "silu", "relu")
+        for name in ("rsqrt", "cos", "sin", "tanh", "sigmoid", "silu", "relu", "exp")
         for in_place in ("", "_")
     },
     aten.neg.default: lambda out, x: _pointwise("mul", out, x, -1.0),
     aten.pow.Tensor_Scalar: _power,
     aten.gelu.default: _gelu,
+    aten.softplus.default: _softplus,
+    aten.clamp.default: _clamp,
     aten._to_copy.default: _copy,
     aten.clone.default: _copy,
     aten.copy_.default: lambda out, _, source, *__, **___: _copy(out, source),

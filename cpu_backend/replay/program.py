@@ -3,11 +3,14 @@
 import ctypes
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 from torch.utils._pytree import tree_leaves, tree_map
 
 from cpu_backend.kernels import encoding, pages
@@ -112,14 +115,44 @@ class Program:
         """The most that its activations take, which they do in a step of `max_tokens`."""
         return self._memory.arena_bytes
 
+    @property
+    def native_share(self) -> float:
+        return 1 - self.foreign_ops.total() / max(self._ops, 1)
+
     def __call__(self, tokens: int) -> Any:
         if tokens != self._tokens or not tokens:
             if not 1 <= tokens <= self.max_tokens:
                 raise ValueError(f"recorded for 1 to {self.max_tokens} tokens, not for {tokens}")
             self._result, self._tokens = self._memory.realize(self._template, tokens), tokens
+        if profiler._is_profiler_enabled:
+            for stage in self._single_stages:
+                with profiler.record_function(f"cpu_backend::{'+'.join(stage.names)}"):
+                    stage.run(tokens)
+            return self._result
         for run, seconds in self._calls:
             run(tokens, seconds)
         return self._result
+
+    def rebound(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> "Program":
+        """The same program with memory of its own, on the second tensor of each equal pair."""
+        others: dict[Any, Any] = {a.untyped_storage(): b.untyped_storage() for a, b in pairs}
+        buffers = [others.get(buffer, buffer) for buffer in self.graph.buffers]
+        return Program(replace(self.graph, buffers=buffers), self.max_tokens)
+
+    @cached_property
+    def _single_stages(self) -> list[_NativeRun | _ForeignRun]:
+        """A call for each stage, so that PyTorch's profiler sees them."""
+        stages: list[list[Any]] = []
+        for op in self.graph.ops:
+            if not (isinstance(op, NativeOp) and op.chained):
+                stages.append([])
+            stages[-1].append(op)
+        return [
+            _NativeRun(ops, self._memory)
+            if isinstance(ops[0], NativeOp)
+            else _ForeignRun(ops[0], self._memory)
+            for ops in stages
+        ]
 
     def summary(self) -> str:
         native = self._ops - self.foreign_ops.total()

@@ -1,24 +1,23 @@
 """From a step in Python to a program."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from cpu_backend.replay import fusion, inference, precision, tracing
-from cpu_backend.replay.graph import Unrecordable
+from cpu_backend.replay.graph import Namespaces, Unrecordable
 from cpu_backend.replay.program import Program
 
 MIN_TOKENS = 5
 
 
 def record(
-    step: Callable[[int], Any], max_tokens: int, python_ops: Collection[str] = ()
+    step: Callable[[int], Any], max_tokens: int, namespaces: Namespaces | None = None
 ) -> Program:
     """Records `step(tokens)` for 1 to `max_tokens` tokens, or raises Unrecordable.
 
-    The step must read its inputs from tensors that stay in place and hold valid values. Custom
-    ops in the namespaces `python_ops` must be written in Python; the recording looks inside them.
+    The step must read its inputs from tensors that stay in place and hold valid values.
     """
     if max_tokens < MIN_TOKENS:
         raise Unrecordable(f"its sizes cannot be inferred from fewer than {MIN_TOKENS} tokens")
@@ -27,7 +26,7 @@ def record(
     counts = (3, 4, max_tokens)
     with torch.inference_mode():
         step(counts[0])  # A first call may compute things that later ones reuse.
-        traces = [tracing.trace(step, count, python_ops) for count in counts]
+        traces = [tracing.trace(step, count, namespaces or Namespaces()) for count in counts]
     graph = inference.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
     program = Program(fusion.fuse(precision.widen_temporaries(graph)), max_tokens)
     try:

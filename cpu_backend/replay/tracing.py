@@ -4,7 +4,7 @@ PyTorch's ops really run, so whatever a model computes once and keeps is right. 
 """
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,17 @@ from torch.utils._pytree import tree_leaves, tree_map
 from cpu_backend.kernels import native
 from cpu_backend.kernels.registration import IMPLEMENTATIONS
 from cpu_backend.replay import lowering
-from cpu_backend.replay.graph import ZERO, ForeignOp, Graph, NativeOp, Op, Size, Unrecordable, View
+from cpu_backend.replay.graph import (
+    ZERO,
+    ForeignOp,
+    Graph,
+    Namespaces,
+    NativeOp,
+    Op,
+    Size,
+    Unrecordable,
+    View,
+)
 
 aten = torch.ops.aten
 _ALLOCATIONS = {
@@ -29,10 +39,10 @@ _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
 
 
 def trace(
-    step: Callable[[int], Any], tokens: int, python_ops: Collection[str]
+    step: Callable[[int], Any], tokens: int, namespaces: Namespaces
 ) -> tuple[Graph, set[int]]:
     """The graph, whose sizes are all fixed, and the buffers that the step made from literals."""
-    tracer = _Tracer(python_ops)
+    tracer = _Tracer(namespaces)
     with _HostReads(tracer.obstacles), tracer, native.diverted(tracer.add_native):
         result = step(tokens)
     # Collected and not raised, since the model might catch the exception or be left half updated.
@@ -55,13 +65,13 @@ class _HostReads(TorchFunctionMode):
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, python_ops: Collection[str]) -> None:
+    def __init__(self, namespaces: Namespaces) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.buffers: list[Size | torch.UntypedStorage] = []
         self.literals: set[int] = set()
         self.obstacles: list[str] = []
-        self._python_ops = python_ops
+        self._namespaces = namespaces
         # Weak, so that temporaries are freed as in any step.
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -101,12 +111,12 @@ class _Tracer(TorchDispatchMode):
             return None
         if func.has_kernel_for_dispatch_key(_COMPOSITE):
             return partial(func._op_dk, _COMPOSITE)
-        if func.namespace in self._python_ops:
+        if func.namespace in self._namespaces.python:
             return partial(func.redispatch, torch.DispatchKeySet(torch.DispatchKey.CPU))
         return None
 
     def _does_work(self, func: Any, allocates: bool) -> bool:
-        if func.namespace not in ("aten", "prim"):
+        if func.namespace not in ("aten", "prim", *self._namespaces.opaque):
             self.obstacles.append(f"it calls {func.name()}, whose effects cannot be seen")
         if func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
             self.obstacles.append(f"it replaces a tensor's storage ({func.name()})")

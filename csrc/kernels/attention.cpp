@@ -1,12 +1,13 @@
-// Causal attention over the paged cache, for any mix of prefill and decode.
+// Attention over the paged cache, for any mix of prefill and decode.
 #include <vector>
 
 #include "kernels/attention_tile.h"
+#include "kernels/requests.h"
 
 namespace cb {
 namespace {
 
-enum { kOut, kQuery, kCache, kBlockTable, kQueryStarts, kSeqLens, kSlopes, kSinks };
+enum { kOut, kQuery, kCache, kBlockTable, kQueryStarts, kSeqLens, kSlopes, kSinks, kAhead };
 
 // A decoding request's keys are cut into parts, so that few requests still fill many threads. The
 // cuts depend on its length alone.
@@ -29,15 +30,17 @@ class Attention {
         heads_(op.tensors[kQuery].shape[1]),
         kv_heads_(op.tensors[kCache].shape[1]),
         group_(heads_ / kv_heads_),
-        head_size_(op.tensors[kQuery].width()),
-        window_(op.ints[0] ? op.ints[0] : INT32_MAX) {}
+        value_size_(op.tensors[kOut].width()),
+        window_(op.ints[0] ? op.ints[0] : INT32_MAX),
+        crosses_(op.ints[1]) {}
 
   void run() {
     // Every thread reads the batch for itself, which is cheaper than a barrier.
     static thread_local std::vector<Request> requests;
     if (const char* fault = read_batch(requests)) return team_.fail(fault);
     with_float_type(op_.tensors[kCache].dtype, [&](auto type) {
-      const KvCache<decltype(type)> cache(op_.tensors[kCache]);
+      const KvCache<decltype(type)> cache(op_.tensors[kCache], op_.tensors[kQuery].width(),
+                                          value_size_);
       // Items differ in size, so they are dealt round the threads and not in ranges.
       const int64_t threads = team_.size();
       team_.for_each(threads, ceil_div(items_, threads), [&](int64_t unit, int64_t pass) {
@@ -61,44 +64,55 @@ class Attention {
  private:
   const char* read_batch(std::vector<Request>& requests) {
     const Tensor &table = op_.tensors[kBlockTable], &cache = op_.tensors[kCache];
-    const int32_t* starts = op_.tensors[kQueryStarts].as<int32_t>();
     const int64_t tokens = op_.tensors[kQuery].shape[0], block_size = cache.shape[2];
-    const int64_t most = std::min(
-        {table.shape[0], op_.tensors[kSeqLens].width(), op_.tensors[kQueryStarts].width() - 1});
-    requests.clear();
-    for (int64_t i = 0, done = 0; done < tokens; done = starts[++i]) {
-      if (i >= most || starts[i] != done || starts[i + 1] < done || starts[i + 1] > tokens)
-        return "attention: query_starts must rise from 0 to the number of tokens";
+    const char* fault = "attention: query_starts must rise from 0 to the number of tokens";
+    const auto refuse = [&](const char* why) { return fault = why, false; };
+    const auto add = [&](int64_t i, int64_t first_token, int64_t count) {
       Request r;
       r.blocks = reinterpret_cast<const int32_t*>(table.row(i));
-      r.first_token = done;
-      r.tokens = starts[i + 1] - done;
+      r.first_token = first_token;
+      r.tokens = count;
       r.length = op_.tensors[kSeqLens].as<int32_t>()[i];
-      if (r.tokens == 0) continue;
-      if (r.length < r.tokens || r.length > table.width() * block_size)
-        return "attention: a sequence is shorter than its query or longer than its block table";
+      if (r.length < (crosses_ ? 0 : r.tokens) || r.length > table.width() * block_size)
+        return refuse(
+            "attention: a sequence is shorter than its query or longer than its block table");
       r.first_key = first_key(r.length - r.tokens);
       for (int64_t b = r.first_key / block_size, end = ceil_div(r.length, block_size); b < end; ++b)
         if (r.blocks[b] < 0 || r.blocks[b] >= cache.shape[0])
-          return "attention: a block index lies outside the cache";
+          return refuse("attention: a block index lies outside the cache");
       r.part_keys = round_up(ceil_div(r.length - r.first_key, kMostParts - 1), kLeastPart);
-      r.parts = r.tokens > 1 ? 1 : ceil_div(r.length, r.part_keys) - r.first_key / r.part_keys;
+      r.parts = r.tokens > 1 || r.length == 0
+                    ? 1
+                    : ceil_div(r.length, r.part_keys) - r.first_key / r.part_keys;
       r.tiles = ceil_div(r.tokens * group_, kTileQueries);
       r.first_item = items_;
       r.first_partial = partials_;
       items_ += r.parts * r.tiles * kv_heads_;
       if (r.parts > 1) partials_ += r.parts * heads_;
       requests.push_back(r);
-    }
-    return nullptr;
+      return true;
+    };
+    requests.clear();
+    const int64_t most = std::min(table.shape[0], op_.tensors[kSeqLens].width());
+    return for_each_request(op_.tensors[kQueryStarts], most, tokens, add) ? nullptr : fault;
   }
 
-  int64_t first_key(int64_t position) const { return std::max<int64_t>(0, position - window_ + 1); }
+  int64_t first_key(int64_t position) const {
+    return crosses_ ? 0 : std::max<int64_t>(0, position - window_ + 1);
+  }
+
+  int64_t last_key(const Request& request, int64_t token) const {
+    if (crosses_) return request.length - 1;
+    const Tensor& ahead = op_.tensors[kAhead];
+    const int64_t more = ahead.present() ? ahead.as<int32_t>()[request.first_token + token] : 0;
+    return request.length - 1 -
+           std::max<int64_t>(0, request.tokens - 1 - token - std::max<int64_t>(0, more));
+  }
 
   // One part's result for one head: its Softmax and then its sum.
   float* partial(const Request& request, int64_t head, int64_t part) const {
     const int64_t index = request.first_partial + head * request.parts + part;
-    return team_.shared<float>() + index * (2 + head_size_);
+    return team_.shared<float>() + index * (2 + value_size_);
   }
 
   template <class T>
@@ -109,20 +123,18 @@ class Attention {
     const int64_t first = (request.tiles - 1 - item / request.parts % request.tiles) * kTileQueries;
     const int64_t rows = std::min<int64_t>(kTileQueries, request.tokens * group_ - first);
     const int64_t past = request.length - request.tokens;
-    AttentionTile<T> tile(cache, op_.floats[1],
-                          team_.scratch<float>(AttentionTile<T>::scratch_floats(head_size_)));
-    const float scale = op_.floats[0];
+    AttentionTile<T> tile(cache, op_.floats[1], team_);
+    int64_t begin = first_key(past + first / group_), end = 0;
     for (int64_t row = first; row < first + rows; ++row) {
       const int64_t token = row / group_, head = kv_head * group_ + row % group_;
-      float* to = tile.add_row(
-          {first_key(past + token), past + token, slopes.present() ? slopes.as<float>()[head] : 0});
-      const char* line =
-          query.at((request.first_token + token) * query.stride[0] + head * query.stride[1]);
-      map(
-          head_size_, [&](F q) { return q * scale; }, to,
-          read_line(query.dtype, line, head_size_, to));
+      const int64_t last = last_key(request, token);
+      end = std::max(end, last + 1);
+      const float slope = slopes.present() ? slopes.as<float>()[head] : 0;
+      tile.add_row(
+          {first_key(past + token), last, past + token, slope}, query.dtype,
+          query.at((request.first_token + token) * query.stride[0] + head * query.stride[1]),
+          op_.floats[0]);
     }
-    int64_t begin = first_key(past + first / group_), end = past + (first + rows - 1) / group_ + 1;
     if (request.parts > 1) {
       const int64_t cut = (begin / request.part_keys + part) * request.part_keys;
       begin = std::max(begin, cut);
@@ -135,7 +147,7 @@ class Attention {
         finish(request.first_token + (first + r) / group_, head, tile.softmax(r), tile.sum(r));
       } else {
         store_as(partial(request, head, part), tile.softmax(r));
-        map(head_size_, same, partial(request, head, part) + 2, tile.sum(r));
+        map(value_size_, same, partial(request, head, part) + 2, tile.sum(r));
       }
     }
   }
@@ -145,14 +157,14 @@ class Attention {
     for (int64_t part = 0; part < request.parts; ++part)
       whole.peak = std::max(whole.peak, load_as<Softmax>(partial(request, head, part)).peak);
     float sum[kMaxHeadSize];
-    std::fill_n(sum, head_size_, 0.f);
+    std::fill_n(sum, value_size_, 0.f);
     for (int64_t part = 0; part < request.parts; ++part) {
       const float* result = partial(request, head, part);
       const Softmax own = load_as<Softmax>(result);
       const F share = exp_bounded(splat(own.peak - whole.peak));
       whole.total += own.total * share[0];
       map(
-          head_size_, [&](F so_far, F more) { return fma(more, share, so_far); }, sum, sum,
+          value_size_, [&](F so_far, F more) { return fma(more, share, so_far); }, sum, sum,
           result + 2);
     }
     finish(request.first_token, head, whole, sum);
@@ -161,25 +173,22 @@ class Attention {
   void finish(int64_t token, int64_t head, Softmax softmax, float* sum) const {
     const Tensor &out = op_.tensors[kOut], &sinks = op_.tensors[kSinks];
     if (sinks.present()) softmax.total += std::exp(sinks.as<float>()[head] - softmax.peak);
-    const float scale = 1 / softmax.total;
-    with_float_type(out.dtype, [&](auto type) {
-      map(
-          head_size_, [&](F x) { return x * scale; },
-          out.as<decltype(type)>() + token * out.stride[0] + head * out.stride[1], sum);
-    });
+    write_scaled(out.dtype, out.at(token * out.stride[0] + head * out.stride[1]), value_size_, sum,
+                 softmax.total == 0 ? 0 : 1 / softmax.total);
   }
 
   const Op& op_;
   Team& team_;
-  const int64_t heads_, kv_heads_, group_, head_size_, window_;
+  const int64_t heads_, kv_heads_, group_, value_size_, window_;
+  const bool crosses_;
   int64_t items_ = 0, partials_ = 0;
 };
 
 void check(Op& op) {
   const Tensor& query = op.need_lines(kQuery, "query", kFloats, 3);
-  op.require(op.need_lines(kOut, "out", kFloats, 3).same_shape(query),
-             "out must have the shape of query");
-  const Tensor& cache = need_cache(op, kCache, query.width());
+  const Tensor& out = op.need_lines(kOut, "out", kFloats, 3);
+  op.require(same_lines(out, query), "out must have the tokens and heads of query");
+  const Tensor& cache = need_cache(op, kCache, query.width(), out.width());
   const int64_t heads = query.shape[1];
   op.require(heads > 0 && heads % cache.shape[1] == 0, "the KV heads must divide the query heads");
   const Tensor& table = op.need_lines(kBlockTable, "block_table", only(Dtype::i32), 2);
@@ -187,15 +196,17 @@ void check(Op& op) {
   op.need_lines(kSeqLens, "seq_lens", only(Dtype::i32), 1);
   op.allow_vector(kSlopes, "alibi", only(Dtype::f32), heads);
   op.allow_vector(kSinks, "sinks", only(Dtype::f32), heads);
+  op.allow_vector(kAhead, "ahead", only(Dtype::i32), query.shape[0]);
   op.require(op.ints[0] >= 0 && op.floats[1] >= 0, "window and soft_cap must not be negative");
   const int64_t parts = std::min(kMostParts, ceil_div(table.width() * cache.shape[2], kLeastPart));
-  op.shared_bytes = std::min(query.shape[0], table.shape[0]) * parts * heads * (2 + query.width()) *
-                    sizeof(float);
+  op.shared_bytes =
+      std::min(query.shape[0], table.shape[0]) * parts * heads * (2 + out.width()) * sizeof(float);
 }
 
 void run(const Op& op, Team& team) { Attention(op, team).run(); }
 
-// Ints: the window, or 0. Floats: the scale; the soft cap, or 0.
+// Ints: the window, or 0; whether the keys are another sequence's, and all seen.
+// Floats: the scale; the soft cap, or 0.
 const Register attention({"attention", 1 << kOut, 0, check, run, nullptr});
 
 }  // namespace

@@ -19,32 +19,38 @@ struct Softmax {
 };
 
 struct QueryRow {
-  int64_t first_key, position;  // It sees the keys from one to the other.
-  float slope;                  // ALiBi.
+  int64_t first_key, last_key;  // It sees the keys from one to the other.
+  int64_t position;             // These two are for ALiBi.
+  float slope;
 };
+
+inline void write_scaled(Dtype dtype, char* to, int64_t count, const float* sum, float scale) {
+  with_float_type(dtype, [&](auto type) {
+    map(count, [&](F x) { return x * scale; }, reinterpret_cast<decltype(type)*>(to), sum);
+  });
+}
 
 template <class T>
 class AttentionTile {
  public:
-  static int64_t scratch_floats(int64_t head_size) {
-    return kTileQueries * (2 * round_up(head_size, kPanel) + kSpan);
-  }
-
-  AttentionTile(const KvCache<T>& cache, float soft_cap, float* scratch)
+  // Takes the thread's scratch memory.
+  AttentionTile(const KvCache<T>& cache, float soft_cap, Team& team)
       : cache_(cache),
         soft_cap_(soft_cap),
-        stride_(round_up(cache.head_size, kPanel)),
-        queries_(scratch),
+        stride_(round_up(std::max(cache.key_size, cache.value_size), kPanel)),
+        queries_(team.scratch<float>(kTileQueries * (2 * stride_ + kSpan))),
         sums_(queries_ + kTileQueries * stride_),
         scores_(sums_ + kTileQueries * stride_) {}
 
-  // Returns where the row's scaled query goes. Positions must not decrease from row to row.
-  float* add_row(const QueryRow& row) {
+  void add_row(const QueryRow& row, Dtype dtype, const char* query, float scale) {
     rows_[count_] = row;
     peaks_[count_] = kNoScore;
     totals_[count_] = F{};
     std::fill_n(sum(count_), stride_, 0.f);
-    return queries_ + count_++ * stride_;
+    float* to = queries_ + count_++ * stride_;
+    map(
+        cache_.key_size, [&](F q) { return q * scale; }, to,
+        read_line(dtype, query, cache_.key_size, to));
   }
 
   // Takes in keys [begin, end), each of which some row must see: no other slot is ever multiplied.
@@ -57,17 +63,21 @@ class AttentionTile {
       const int64_t from = std::max(begin, start) - start, to = std::min(end - start, span);
       const int64_t token = start % cache_.block_size,
                     later = start + span < end ? start + span : start;
-      T *page = page_of(start), *next = page_of(later);
+      T *page = page_of(start), *next_keys = cache_.keys(page_of(later), later % cache_.block_size);
       // Rows that lie wholly before the span have nothing to add.
       int row = 0;
-      while (rows_[row].position < start) ++row;
+      while (rows_[row].last_key < start) ++row;
       const int64_t panels = ceil_div(to, kPanel);
       // Each product fetches what the next one reads: these values, and then the next keys.
       multiply_panels(count_ - row, panels, queries_ + row * stride_, stride_,
-                      cache_.keys(page, token), cache_.head_size * kPanel, cache_.head_size,
-                      scores_ + row * kSpan, kSpan, false, cache_.values(page, token));
+                      cache_.keys(page, token), cache_.key_size * kPanel, cache_.key_size,
+                      scores_ + row * kSpan, kSpan, false,
+                      cache_.latent ? next_keys : cache_.values(page, token));
       for (int r = row; r < count_; ++r) weigh(r, start, panels * kPanel, from, to);
-      add_values(row, page, token, from, to, cache_.keys(next, later % cache_.block_size));
+      if (cache_.latent)
+        add_keys(row, page, token, from, to);
+      else
+        add_values(row, page, token, from, to, next_keys);
     }
   }
 
@@ -84,7 +94,7 @@ class AttentionTile {
     const QueryRow& row = rows_[r];
     float* scores = scores_ + r * kSpan;
     const int low = std::max(from, row.first_key - start);
-    const int high = std::min(to, row.position + 1 - start);
+    const int high = std::clamp<int64_t>(row.last_key + 1 - start, 0, to);
     if (low > 0 || high < width || soft_cap_ != 0 || row.slope != 0) {
       for (int i = 0; i < width; i += kLanes) {
         const I key = lane_numbers() + i;
@@ -127,6 +137,21 @@ class AttentionTile {
       for (int d = 0; d < cache_.rest; ++d) padded[key * kPanel + panel_slot<T>(d)] = *rest++;
     multiply_panels(count_ - row, 1, weights, kSpan, padded, 0, to - from,
                     sum(row) + cache_.value_panels * kPanel, stride_, true, padded);
+  }
+
+  // A latent cache's values are its keys, turned round a panel at a time.
+  void add_keys(int row, T* page, int64_t token, int64_t from, int64_t to) {
+    T turned[kSpan * kPanel] = {};
+    for (int64_t first = 0; first < cache_.value_size; first += kPanel) {
+      const int size = std::min<int64_t>(kPanel, cache_.value_size - first);
+      for (int64_t key = from; key < to; ++key) {
+        const T* column = cache_.keys(page, token + key) + panel_slot<T>(key % kPanel);
+        for (int d = 0; d < size; ++d)
+          turned[(key - from) * kPanel + panel_slot<T>(d)] = column[(first + d) * kPanel];
+      }
+      multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned, 0, to - from,
+                      sum(row) + first, stride_, true, turned);
+    }
   }
 
   const KvCache<T>& cache_;

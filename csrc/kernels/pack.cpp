@@ -80,7 +80,7 @@ void check_pack(Op& op) {
 void run_pack(const Op& op, Team& team) {
   const Matrix matrix(op);
   const Tensor& weight = op.tensors[kWeight];
-  float* input_scales = matrix.input_scales(op.tensors[kPacked]);
+  float* input_scales = matrix.input_scales(op.tensors[kPacked].data);
   if (matrix.quantized()) choose_input_scales(weight, input_scales, team);
   matrix.visit([&](auto form) {
     using Form = decltype(form);
@@ -141,7 +141,11 @@ void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds];
   float* spare = team.scratch<float>(matrix.inputs);
   for (int64_t row = begin; row < end; ++row) {
-    const int64_t id = ids.index(row * ids.step());
+    const int64_t id = ids.index(row * ids.step()) - op.ints[3];
+    if (op.ints[4] && (id < 0 || id >= matrix.outputs)) {
+      std::memset(out.row(row), 0, matrix.inputs * size_of(out.dtype));
+      continue;
+    }
     if (id < 0 || id >= matrix.outputs) return team.fail("embedding: an id lies outside the table");
     const char* panel = op.tensors[kTable].data + id / kPanel * matrix.panel_bytes();
     float* to = line_target(out.dtype, out.row(row), spare);
@@ -150,13 +154,14 @@ void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
     if (matrix.quantized())
       map(
           matrix.inputs, [](F value, F scale) { return value * scale; }, to, to,
-          matrix.input_scales(op.tensors[kTable]));
+          matrix.input_scales(op.tensors[kTable].data));
     write_line(out.dtype, out.row(row), matrix.inputs, to);
   }
 }
 
 const Register sizes({"packed_sizes", 1, 1, check_sizes, nullptr, run_sizes});
 const Register pack({"pack", 1 << kPacked, 0, check_pack, run_pack, nullptr});
+// After the matrix's ints: the id of its first row; whether it is a shard, so other ids give zeros.
 const Register embedding({"embedding", 1 << kOut, 2, check_embedding, nullptr, run_embedding});
 
 }  // namespace

@@ -76,6 +76,8 @@ CB_INLINE F add(F a, F b) { return a + b; }
 CB_INLINE F subtract(F a, F b) { return a - b; }
 CB_INLINE F multiply(F a, F b) { return a * b; }
 CB_INLINE F divide(F a, F b) { return a / b; }
+CB_INLINE F at_least(F a, F b) { return a < b ? b : a; }
+CB_INLINE F at_most(F a, F b) { return a > b ? b : a; }
 
 // A function of one value is multiplied by b, which makes every activation a gated one too.
 template <F (*Function)(F)>
@@ -97,6 +99,7 @@ CB_INLINE F gelu_tanh(F x) {
   return x * sigmoid(1.5957691216f * fma(splat(0.044715f), cube(x), x));
 }
 CB_INLINE F gelu_quick(F x) { return x * sigmoid(1.702f * x); }
+CB_INLINE F softplus(F x) { return max(F{}, x) + each_lane<log1pf>(exp_bounded(-abs(x))); }
 CB_INLINE F relu(F x) { return max(F{}, x); }
 CB_INLINE F relu2(F x) { return relu(x) * relu(x); }
 
@@ -111,12 +114,16 @@ const Register kernels[] = {
     define<subtract>("sub"),
     define<multiply>("mul"),
     define<divide>("div"),
+    define<at_least>("at_least"),
+    define<at_most>("at_most"),
     define<times<cube>>("cube"),
     define<times<rsqrt>>("rsqrt"),
     define<times<each_lane<cosf>>>("cos"),
     define<times<each_lane<sinf>>>("sin"),
     define<times<tanh>>("tanh"),
     define<times<sigmoid>>("sigmoid"),
+    define<times<exp>>("exp"),
+    define<times<softplus>>("softplus"),
     define<times<silu>>("silu"),
     define<times<gelu>>("gelu"),
     define<times<gelu_tanh>>("gelu_tanh"),

@@ -1,6 +1,6 @@
 // Lays activations out for a product, quantizing them if the weights are quantized. It is a row
 // kernel, so that it fuses with the norm or gate that comes before it.
-#include "kernels/weights.h"
+#include "kernels/product.h"
 
 namespace cb {
 namespace {
@@ -55,33 +55,38 @@ void check(Op& op) {
 
 void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor& x = op.tensors[kX];
-  const int64_t width = x.width();
-  float* spare = team.scratch<float>(width);
-  const Matrix matrix(op);
-  const float* scales = matrix.input_scales(op.tensors[kPacked]);
-  matrix.visit([&](auto form) {
-    using Form = decltype(form);
-    for (int64_t row = begin; row < end; ++row) {
-      const RowBlock<typename Form::Run> block(op.tensors[kPrepared], row / kRowBlock);
-      const float* in = read_line(x.dtype, x.row(row), width, spare);
-      if (Form::kQuantized) {
-        map(width, [](F value, F scale) { return value * scale; }, spare, in, scales);
-        in = spare;
-      }
-      auto* to = block.runs + row % kRowBlock;
-      for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
-        if constexpr (!Form::kQuantized)
-          copy<Form>(in + k, std::min<int64_t>(Form::kRun, width - k), *to);
-        else if (width - k >= Form::kRun)
-          quantize<Form>(in + k, Form::kRun, *to);
-        else
-          quantize<Form>(in + k, width - k, *to);
-      }
-    }
-  });
+  float* spare = team.scratch<float>(x.width());
+  for (int64_t row = begin; row < end; ++row)
+    prepare_row(Matrix(op), op.tensors[kPacked].data, x.dtype, x.row(row),
+                row_block(op.tensors[kPrepared], row / kRowBlock), row % kRowBlock, spare);
 }
 
 const Register prepare({"prepare", 1 << kPrepared, 1, check, nullptr, run});
 
 }  // namespace
+
+void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
+                 int64_t row, float* spare) {
+  const int64_t width = matrix.inputs;
+  matrix.visit([&](auto form) {
+    using Form = decltype(form);
+    const float* in = read_line(dtype, line, width, spare);
+    if (Form::kQuantized) {
+      map(
+          width, [](F value, F scale) { return value * scale; }, spare, in,
+          matrix.input_scales(packed));
+      in = spare;
+    }
+    auto* to = reinterpret_cast<typename Form::Run*>(block.runs) + row;
+    for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
+      if constexpr (!Form::kQuantized)
+        copy<Form>(in + k, std::min<int64_t>(Form::kRun, width - k), *to);
+      else if (width - k >= Form::kRun)
+        quantize<Form>(in + k, Form::kRun, *to);
+      else
+        quantize<Form>(in + k, width - k, *to);
+    }
+  });
+}
+
 }  // namespace cb

@@ -109,8 +109,8 @@ struct Matrix {
   }
   bool quantized() const { return format >= Format::int8; }
   int64_t bytes() const { return panels() * panel_bytes() + quantized() * inputs * sizeof(float); }
-  float* input_scales(const Tensor& packed) const {
-    return reinterpret_cast<float*>(packed.data + panels() * panel_bytes());
+  float* input_scales(char* packed) const {
+    return reinterpret_cast<float*>(packed + panels() * panel_bytes());
   }
   // Of prepared activations.
   int64_t row_bytes() const {
@@ -138,18 +138,6 @@ struct Matrix {
 
   Format format;
   int64_t outputs, inputs;
-};
-
-// Prepared activations are [row block][run of inputs][row], so a product reads them in order.
-template <class Run>
-struct RowBlock {
-  RowBlock(const Tensor& prepared, int64_t block)
-      : first(block * kRowBlock),
-        rows(std::min(kRowBlock, prepared.shape[0] - first)),
-        runs(reinterpret_cast<Run*>(prepared.row(first))) {}
-
-  int64_t first, rows;
-  Run* runs;
 };
 
 }  // namespace cb

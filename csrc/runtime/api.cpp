@@ -49,8 +49,8 @@ CB_EXPORT const char* cb_kernel(const char* variant, const char* name, int64_t* 
   });
 }
 
-CB_EXPORT const char* cb_launch(const int64_t* words, int64_t count) {
-  return guarded([&] { cb::Program(words, nullptr, count).run(0); });
+CB_EXPORT const char* cb_launch(const int64_t* words, int64_t count, int alone) {
+  return guarded([&] { cb::Program(words, nullptr, count).run(0, nullptr, alone); });
 }
 
 CB_EXPORT cb::Program* cb_program_new(const int64_t* base, const int64_t* slope, int64_t count) {

@@ -125,15 +125,15 @@ void Program::run_on(Team& team, double* seconds) const {
   }
 }
 
-void Program::run(int64_t tokens, double* seconds) {
+void Program::run(int64_t tokens, double* seconds, bool alone) {
   if (tokens != tokens_ && !base_.empty()) {
     tokens_ = -1;
     decode(tokens);
     plan();
     tokens_ = tokens;
   }
-  const bool alone =
-      std::all_of(stages_.begin(), stages_.end(), [](const Stage& s) { return s.threads == 1; });
+  alone = alone || std::all_of(stages_.begin(), stages_.end(),
+                               [](const Stage& s) { return s.threads == 1; });
   const char* failure =
       Team::open(alone, shared_bytes_, [&](Team& team) { run_on(team, seconds); });
   if (failure) throw std::invalid_argument(failure);

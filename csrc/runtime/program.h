@@ -19,8 +19,8 @@ class CB_EXPORT Program {
   explicit Program(std::vector<Op> ops);
 
   // Throws std::invalid_argument for bad ops or data. If `seconds` is given, each op's time is
-  // added to its entry.
-  void run(int64_t tokens, double* seconds = nullptr);
+  // added to its entry. With `alone`, the calling thread does without the team.
+  void run(int64_t tokens, double* seconds = nullptr, bool alone = false);
 
  private:
   // The ops between two barriers: one team kernel, or a chain of row kernels.

@@ -73,21 +73,23 @@ void Team::configure(const std::vector<int>& nodes) {
 }
 
 const char* Team::open(bool alone, int64_t shared_bytes, const std::function<void(Team&)>& body) {
+  if (alone) {
+    static thread_local State own({0});
+    own.members[0].cursors[0].store(0, std::memory_order_relaxed);
+    Team team(own, 0, 1, own.shared.reserve(shared_bytes));
+    body(team);
+    return own.failure.exchange(nullptr);
+  }
   std::lock_guard lock(in_use);
   if (!current) current = std::make_unique<State>(std::vector<int>(omp_get_max_threads()));
   State& state = *current;
   void* shared = state.shared.reserve(shared_bytes);
   for (Member& member : state.members) member.cursors[0].store(0, std::memory_order_relaxed);
-  const auto enter = [&](int thread, int size) {
-    Team team(state, thread, size, shared);
-    body(team);
-  };
-  if (alone) {
-    enter(0, 1);
-  } else {
-    // OpenMP may grant fewer threads than were asked for.
+  // OpenMP may grant fewer threads than were asked for.
 #pragma omp parallel num_threads(state.members.size())
-    enter(omp_get_thread_num(), omp_get_num_threads());
+  {
+    Team team(state, omp_get_thread_num(), omp_get_num_threads(), shared);
+    body(team);
   }
   return state.failure.exchange(nullptr);
 }

@@ -15,7 +15,8 @@ class CB_EXPORT Team {
  public:
   // One NUMA node id per thread, with the threads of a node next to each other.
   static void configure(const std::vector<int>& nodes);
-  // Calls `body` on every thread, or on the caller `alone`. Returns the first failure, or null.
+  // Calls `body` on every thread, or on the caller `alone`, who may do so while the team is busy.
+  // Returns the first failure, or null.
   static const char* open(bool alone, int64_t shared_bytes, const std::function<void(Team&)>& body);
 
   int thread() const { return thread_; }

@@ -1,6 +1,7 @@
 """Puts a model's layers on our kernels. Works from layer types, never from model names."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -9,7 +10,16 @@ from vllm.config import VllmConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin import compat, quantization
-from cpu_backend.plugin.layers import activations, norms, rotary
+from cpu_backend.plugin.layers import (
+    activations,
+    encoders,
+    experts,
+    latent,
+    linear,
+    norms,
+    recurrent,
+    rotary,
+)
 from cpu_backend.plugin.layers.packing import Packer, require_finite
 
 
@@ -17,11 +27,14 @@ from cpu_backend.plugin.layers.packing import Packer, require_finite
 def on_our_kernels(config: VllmConfig) -> Iterator[None]:
     """A model that vLLM loads inside this scope runs on our kernels once the scope has ended."""
     activations.register()
+    experts.register()
     models: list[torch.nn.Module] = []
     packer = Packer(quantization.weight_bits(config.model_config.quantization), config.load_config)
 
     def prepare(model: torch.nn.Module) -> None:
         models.append(model)
+        for module in model.modules():
+            recurrent.require_supported(module)
         packer.adopt(model)
 
     with closing(packer), compat.on_model_created(prepare):
@@ -30,9 +43,8 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         for name, parameter in model.named_parameters():
             require_finite(name, parameter)
         for module in model.modules():
-            activations.bind(module)
-            norms.bind(module)
-            rotary.bind(module)
+            for kind in (activations, encoders, experts, latent, linear, norms, recurrent, rotary):
+                kind.bind(module)
 
 
 @contextmanager
@@ -40,11 +52,20 @@ def refusing_gpu_kernels() -> Iterator[None]:
     """Explain the failure of a model that calls one of vLLM's compiled kernels directly."""
     try:
         yield
-    except AttributeError as error:
-        missing = re.match(r"'_OpNamespace' '(_\w+)' object has no attribute '(\w+)'", str(error))
-        if missing is None:
+    except (AttributeError, TypeError) as error:
+        kernel = _gpu_kernel(error)
+        if kernel is None:
             raise
         raise Refusal(
-            f"This model calls vLLM's GPU kernel {missing[1]}.{missing[2]}, which cpu-backend "
-            "does not replace yet. Try --model-impl transformers, or choose another model."
+            f"This model calls vLLM's GPU kernel {kernel}, which cpu-backend does not replace yet. "
+            "Try --model-impl transformers, or choose another model."
         ) from error
+
+
+def _gpu_kernel(error: Exception) -> str | None:
+    if missing := re.match(r"'_OpNamespace' '(_\w+)' object has no attribute '(\w+)'", str(error)):
+        return f"{missing[1]}.{missing[2]}"
+    # Without Triton, its kernels are plain functions, and `kernel[grid]` fails.
+    if str(error) == "'function' object is not subscriptable":
+        return f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
+    return None

@@ -4,12 +4,19 @@ The packed form hangs on the weight's Parameter, so tied layers share it as they
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from cpu_backend.kernels import linear
+from cpu_backend.plugin.layers.binding import computes_like
 
 
 def packed_weight(layer: torch.nn.Module) -> linear.PackedWeight:
@@ -30,6 +37,16 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         return linear.linear(x, packed_weight(layer), bias)
 
 
+class UnpackedLinearMethod(UnquantizedLinearMethod):
+    """For a weight that its parent layer reads. vLLM would hand it to kernels that it lacks."""
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        pass
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.nn.functional.linear(x, layer.weight, bias)
+
+
 class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
     def __init__(self, pack: Callable[[], None]) -> None:
         super().__init__()
@@ -46,3 +63,18 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
 
     def embedding(self, layer: torch.nn.Module, input_: torch.Tensor) -> torch.Tensor:
         return linear.embedding(input_, packed_weight(layer), layer.weight.dtype)  # type: ignore[arg-type]
+
+
+def bind(module: Any) -> None:
+    """Let the kernel mask the ids of other ranks' shards, which vLLM does in a dozen ops."""
+    sharded = computes_like(module, VocabParallelEmbedding) and module.tp_size > 1
+    if sharded and not module.num_added_embeddings and not getattr(module, "parallel_group", None):
+        module.forward = partial(_look_up_shard, module)
+
+
+def _look_up_shard(layer: Any, input_: torch.Tensor) -> torch.Tensor:
+    first = layer.shard_indices.org_vocab_start_index
+    rows = linear.embedding(input_, packed_weight(layer), layer.weight.dtype, first)
+    return (
+        tensor_model_parallel_all_reduce(rows) if getattr(layer, "reduce_results", True) else rows
+    )

@@ -18,10 +18,17 @@ from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear, pages
-from cpu_backend.plugin.layers.linear import PackedEmbeddingMethod, PackedLinearMethod
+from cpu_backend.plugin.layers.experts import PackedExpertsMethod
+from cpu_backend.plugin.layers.linear import (
+    PackedEmbeddingMethod,
+    PackedLinearMethod,
+    UnpackedLinearMethod,
+)
 
 # An error in the output head goes straight into the logits, with no later layer to average it.
 _MIN_VOCABULARY_BITS = 8
+# A router is tiny, and an error in it sends a token to the wrong expert.
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 class Packer:
@@ -36,19 +43,29 @@ class Packer:
     def adopt(self, model: torch.nn.Module) -> None:
         matrices: dict[int, _Matrix] = {}
 
-        def matrix_of(name: str, layer: Any, bits: int | None) -> _Matrix:
-            if id(layer.weight) not in matrices:
-                matrices[id(layer.weight)] = _Matrix(f"{name}.weight", layer.weight, bits, self)
-                self._total += layer.weight.numel()
-            return matrices[id(layer.weight)]
+        def matrix_of(name: str, layer: Any, bits: int | None, part: str = "weight") -> _Matrix:
+            weight = getattr(layer, part)
+            if id(weight) not in matrices:
+                matrices[id(weight)] = _Matrix(f"{name}.{part}", weight, bits, self)
+                self._total += weight.numel()
+            return matrices[id(weight)]
 
         layer: Any
         for name, layer in model.named_modules():
             method = getattr(layer, "quant_method", None)
-            if type(method) is UnquantizedLinearMethod and layer.weight.ndim == 2:
-                matrix = matrix_of(name, layer, self._bits)
+            if type(method) is UnquantizedLinearMethod:
+                if layer.weight.ndim != 2 or getattr(layer, "is_mla_kv_b_proj", False):
+                    layer.quant_method = UnpackedLinearMethod()
+                    continue
+                routes = not set(name.split(".")).isdisjoint(_ROUTERS)
+                matrix = matrix_of(name, layer, None if routes else self._bits)
                 matrix.pack_on_arrival()
                 layer.quant_method = PackedLinearMethod(matrix.pack)
+            elif isinstance(method, PackedExpertsMethod) and hasattr(layer, "w13_weight"):
+                for part in ("w13_weight", "w2_weight"):
+                    matrix = matrix_of(name, layer, self._bits, part)
+                    matrix.pack_on_arrival()
+                    method.packs.append(matrix.pack)
             elif type(method) is UnquantizedEmbeddingMethod:
                 # These wait for the end of loading, when vLLM ties a head to an equal embedding.
                 bits = self._bits and max(self._bits, _MIN_VOCABULARY_BITS)

@@ -4,7 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
+    MRotaryEmbedding,
+    RotaryEmbedding,
+)
+from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 
 from cpu_backend.kernels import rotary
 from cpu_backend.plugin.layers.binding import computes_like, replace_forward
@@ -12,8 +17,11 @@ from cpu_backend.plugin.layers.binding import computes_like, replace_forward
 
 def bind(module: Any) -> None:
     """Move a module to our kernel, if it is a rotary embedding that reads a table by position."""
-    if computes_like(module, RotaryEmbedding):
+    if computes_like(module, RotaryEmbedding, DeepseekScalingRotaryEmbedding):
         replace_forward(module, partial(_rotate, module))
+    elif computes_like(module, MRotaryEmbedding) and module.mrope_section:
+        rows = torch.arange(len(module.cos_sin_cache))
+        replace_forward(module, partial(_rotate_by_axes, module, _axis_masks(module), rows))
 
 
 def _rotate(
@@ -21,9 +29,39 @@ def _rotate(
     positions: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor | None = None,
+    *,
+    table: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     positions = positions.flatten()
+    table = module.cos_sin_cache if table is None else table
     for x in (query,) if key is None else (query, key):
         heads = x.view(positions.shape[0], -1, module.head_size)
-        rotary.rotate_(heads, positions, module.cos_sin_cache, module.is_neox_style)
+        rotary.rotate_(heads, positions, table, module.is_neox_style)
     return query, key
+
+
+def _axis_masks(module: Any) -> torch.Tensor:
+    """For each axis of a position (time, height, width), 1 in the columns that it turns."""
+    sections = module.mrope_section
+    axes = torch.arange(len(sections))
+    if module.mrope_interleaved:
+        owners = apply_interleaved_rope(axes[:, None].expand(-1, sum(sections)), sections)
+    else:
+        owners = axes.repeat_interleave(torch.tensor(sections))
+    return (owners.repeat(2) == axes[:, None]).to(module.cos_sin_cache.dtype)
+
+
+def _rotate_by_axes(
+    module: Any,
+    masks: torch.Tensor,
+    rows: torch.Tensor,
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if positions.ndim == 1:
+        return _rotate(module, positions, query, key)
+    first, *others = (
+        module.cos_sin_cache[p] * mask for p, mask in zip(positions, masks, strict=True)
+    )
+    return _rotate(module, rows[: positions.shape[1]], query, key, table=sum(others, first))

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from cpu_backend.kernels.linear import PackedWeight
+from cpu_backend.plugin.layers.experts import PackedExpertsMethod
 from cpu_backend.plugin.layers.linear import (
     PackedEmbeddingMethod,
     PackedLinearMethod,
@@ -17,7 +19,7 @@ from cpu_backend.plugin.layers.linear import (
 @dataclass(frozen=True)
 class WeightStats:
     held_bytes: int
-    streamed_bytes: int  # Read by every step: all matrices, but no table that is only looked up.
+    streamed_bytes: int  # Read for one token: no idle expert, and no table that is only looked up.
     multiply_adds: int  # For one token, the head included.
     head_multiply_adds: int
 
@@ -29,15 +31,24 @@ def weight_stats(model: torch.nn.Module, computes_logits: bool) -> WeightStats:
     heads = [table for table in tables if isinstance(table, ParallelLMHead)] or tables[:1]
     if not computes_logits:
         heads = []
+    stacks = [
+        (weight.packed, layer.top_k)
+        for layer in _layers(model, PackedExpertsMethod)
+        for weight in layer.parameters(recurse=False)
+        if hasattr(weight, "packed")
+    ]
+    held = sum(stack.data.nbytes for stack, _ in stacks)
+    chosen = sum(stack.data.nbytes // stack.stacked * count for stack, count in stacks)
     return WeightStats(
-        held_bytes=_bytes(linears + tables) + sum(p.nbytes for p in model.parameters()),
-        streamed_bytes=_bytes(linears + heads),
-        multiply_adds=_multiply_adds(linears + heads),
+        held_bytes=_bytes(linears + tables) + held + sum(p.nbytes for p in model.parameters()),
+        streamed_bytes=_bytes(linears + heads) + chosen,
+        multiply_adds=_multiply_adds(linears + heads)
+        + sum(stack.outputs * stack.inputs * count for stack, count in stacks),
         head_multiply_adds=_multiply_adds(heads),
     )
 
 
-def _layers(model: torch.nn.Module, method: type) -> list[torch.nn.Module]:
+def _layers(model: torch.nn.Module, method: type) -> list[Any]:
     return [m for m in model.modules() if isinstance(getattr(m, "quant_method", None), method)]
 
 

@@ -21,6 +21,7 @@ class _CacheGroup:
 
     block_size: int
     width: int
+    counts_by_seat: memoryview
     blocks_by_seat: memoryview
     blocks_by_row: memoryview
     slots: memoryview
@@ -29,7 +30,7 @@ class _CacheGroup:
         """Copy a request's blocks to its row, and give each of its new tokens a cache slot."""
         size, blocks, slots = self.block_size, self.blocks_by_seat, self.slots
         source, target = seat * self.width, row * self.width
-        used = -(-positions.stop // size)
+        used = self.counts_by_seat[seat]
         self.blocks_by_row[target : target + used] = blocks[source : source + used]
         for index, position in enumerate(positions, offset):
             slots[index] = blocks[source + position // size] * size + position % size
@@ -71,9 +72,10 @@ class Batch:
         self._input_ids = _cells(buffers.input_ids)
         self._positions = _cells(buffers.positions)
         self._groups = [
-            _CacheGroup(size, by_seat.shape[1], _cells(by_seat), _cells(by_row), _cells(slots))
-            for size, by_seat, by_row, slots in zip(
+            _CacheGroup(size, by_seat.shape[1], *map(_cells, (counts, by_seat, by_row, slots)))
+            for size, counts, by_seat, by_row, slots in zip(
                 tables.block_sizes,
+                tables.num_blocks,
                 tables.block_tables,
                 tables.input_block_tables,
                 tables.slot_mappings,

@@ -1,22 +1,27 @@
 """vLLM's standalone CPU runner, with its per-step work replaced."""
 
 from collections import defaultdict
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.models.interfaces import supports_lora
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from cpu_backend.plugin import compilation
-from cpu_backend.plugin.runner import eager
+from cpu_backend.errors import Refusal
+from cpu_backend.plugin import compilation, notes
+from cpu_backend.plugin.runner import eager, media
 from cpu_backend.plugin.runner.batch import Batch
+from cpu_backend.plugin.runner.overlap import Overlap, Scope
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
 from cpu_backend.plugin.runner.recording import Recording, record
 from cpu_backend.plugin.runner.sampler import Sampler
+from cpu_backend.plugin.runner.stand_in import ReplayedModel
 from cpu_backend.plugin.stored.programs import StoredPrograms
 from cpu_backend.replay import MIN_TOKENS
 
@@ -24,11 +29,14 @@ from cpu_backend.replay import MIN_TOKENS
 class CPUModelRunner(StandaloneCPUModelRunner):
     """Prepares a batch, runs the model on it and samples.
 
-    vLLM keeps loading, the KV cache, the request tables and the eager forward pass.
+    vLLM keeps loading, the KV cache and the request tables. Its own step prepares the inputs of
+    models that are not plain, and runs whatever is not replayed.
     """
 
     execute_model_state: Any
     prompt_logprobs_worker: Any
+    model: Any
+    overlap: Overlap | None = None
     _recording: Recording | None = None
     # What execute_model leaves for sample_tokens: hidden states or, from a decode, logits.
     _hidden: torch.Tensor | None = None
@@ -43,6 +51,17 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         # vLLM's embeddings would otherwise widen the ids in every step.
         self.input_buffers.input_ids = self.input_buffers.input_ids.long()
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        extras = (self.use_pp, self.is_pooling_model, self.lora_config, config.kv_transfer_config)
+        self.is_plain = not any((*extras, self.supports_mm_inputs, self.model_config.uses_mrope))
+        """Whether a step takes nothing but token ids, and gives nothing but the next ones."""
+
+    def load_lora_model(self, model: Any, config: VllmConfig, device: torch.device) -> Any:
+        from cpu_backend.plugin.lora import CheckedAdapters
+
+        if not supports_lora(model):
+            raise Refusal(f"vLLM has no LoRA for {type(model).__name__}. Remove --enable-lora.")
+        self.lora_manager = CheckedAdapters(config, device, model.embedding_modules)
+        return self.lora_manager.create_lora_manager(model, config)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -53,52 +72,82 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.prompt_logprobs_worker = PromptScorer(
             states,
             self._batch,
-            self.model.compute_logits,
+            self._prompt_logits,
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
+        if (axes := getattr(self.model_state, "rope_state", None)) is not None:
+            axes.prepare_positions = partial(media.fill_positions, axes)
+        # Our kernels read a recurrent state from one block and write it to the next themselves.
+        self.model_state.preprocess_state = lambda *_: None
 
     @torch.inference_mode()
-    def warm_up(self, stored: StoredPrograms | None) -> None:
+    def warm_up(self, stored: StoredPrograms | None, divided_cores: Scope) -> None:
         """Run a tiny step, so that a model we cannot run fails now, and record the steps."""
-        _, hidden = self._dummy_run(MIN_TOKENS)
-        if hidden is not None:
+        media.try_encoder(self)
+        all_hidden, hidden = self._dummy_run(MIN_TOKENS)
+        if self.pooling_runner is not None:
+            self._dummy_pooler_run(all_hidden)
+        elif hidden is not None:
             self.model.compute_logits(hidden)
+        # That step left one token per row and no cache slots, so any part of it is valid too.
         if not self.model_config.enforce_eager and not compilation.wanted(self.vllm_config):
-            # That step left one token per row and no cache slots, so any part of it is valid too.
             self._recording = record(self, stored)
+        if notes.read(self.vllm_config).overlap:
+            self.overlap = Overlap(self, self._recording is not None, divided_cores)
 
     def forget_recording(self) -> None:
         """Steps run eagerly until the next warm-up."""
-        self._recording = None
+        if self.overlap is not None:
+            self.overlap.close()
+        self._recording = self.overlap = None
 
     @property
     def replays(self) -> bool:
-        return self._recording is not None
+        """Whether steps run none of the model's Python."""
+        return self._recording is not None and self.is_plain
+
+    def native_share(self) -> float:
+        """Of the ops in a step."""
+        recording = self._recording
+        return (recording.decode or recording.forward).native_share if recording else 0.0
 
     def execute_model(
         self, step: SchedulerOutput, intermediate_tensors: Any = None, **dummy_run: Any
     ) -> Any:
-        if self._recording is None or dummy_run:
-            started = perf_counter()
-            result = super().execute_model(step, intermediate_tensors, **dummy_run)
-            self._seconds["eager forward"] += perf_counter() - started
-            return result
+        tokens, rows = step.total_num_scheduled_tokens, len(step.num_scheduled_tokens)
+        recording = None if dummy_run else self._recording
+        splits = self.overlap is not None and not dummy_run and self.overlap.splits(tokens, rows)
+        if not splits and (recording is None or not self.is_plain):
+            return self._step_through_vllm(recording, step, intermediate_tensors, **dummy_run)
 
         if step.finished_req_ids or step.preempted_req_ids:
             self.finish_requests(step)
         if step.scheduled_new_reqs:
             self.add_requests(step)
         self.update_requests(step)
-        tokens = step.total_num_scheduled_tokens
         if not tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._batch.fill(step.num_scheduled_tokens)
 
-        if tokens == len(step.num_scheduled_tokens) and not self.prompt_logprobs_worker.jobs:
-            self._logits = self._recording.decode(tokens)
-        else:
-            self._hidden = self._recording.forward(tokens)
+        if self.overlap is not None and splits:
+            self._hidden = self.overlap(tokens, rows)
+        elif recording is not None:
+            if recording.decode and tokens == rows and not self.prompt_logprobs_worker.jobs:
+                self._logits = recording.decode(tokens)
+            else:
+                self._hidden = recording.forward(tokens)
         return None
+
+    def _step_through_vllm(self, recording: Recording | None, *args: Any, **kwargs: Any) -> Any:
+        model, started = self.model, perf_counter()
+        if recording is not None:
+            self.model = ReplayedModel(self, self._batch, recording.forward)
+        try:
+            return super().execute_model(*args, **kwargs)
+        finally:
+            self.model = model
+            if recording is None:
+                self._seconds["eager forward"] += perf_counter() - started
 
     def sample_tokens(self, grammar: GrammarOutput | None) -> ModelRunnerOutput | None:
         if not self.is_last_pp_rank:
@@ -118,6 +167,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             eager.share_tokens(self.pp_handler, output.sampled_token_ids, eager_step.input_batch)
         if hidden is not None and self.prompt_logprobs_worker.jobs:
             self.prompt_logprobs_worker(hidden, output)
+        if eager_step is not None:
+            output.kv_connector_output = self.kv_connector.post_forward(eager_step.finished_req_ids)
         self._seconds["sampling"] += perf_counter() - started
         return output
 
@@ -127,6 +178,13 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         logits = self.model.compute_logits(hidden[self._batch.last_tokens()])
         self._seconds["eager head"] += perf_counter() - started
         return logits
+
+    def _prompt_logits(self, hidden: torch.Tensor, row: int) -> torch.Tensor:
+        adapters = getattr(getattr(self.model, "logits_processor", None), "punica_wrapper", None)
+        if adapters is None:
+            return self.model.compute_logits(hidden)
+        with adapters.logits_of(row):
+            return self.model.compute_logits(hidden)
 
     def start_op_profile(self) -> None:
         self._seconds.clear()
@@ -140,8 +198,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
 
     def shutdown(self) -> None:
         # These hold the weights and the KV cache.
-        self._recording = self._hidden = self._logits = None
-        self.prompt_logprobs_worker = None
+        self.forget_recording()
+        self._hidden = self._logits = self.prompt_logprobs_worker = None
         super().shutdown()
 
     # The base class's eager step calls the methods below. Its own need vLLM's CPU kernels.

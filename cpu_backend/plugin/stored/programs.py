@@ -34,21 +34,25 @@ class StoredPrograms:
         model: torch.nn.Module,
         buffers: Mapping[str, torch.Tensor],
         limits: object,
+        agree: Callable[[bool], bool],
     ) -> Programs:
         """`step` runs all that the programs would, on the model and the runner's `buffers`.
 
-        `limits` is whatever else they depend on, as JSON values.
+        `limits` is whatever else they depend on, as JSON values. `agree(found)` says whether
+        every rank has found its programs.
         """
         traced = keys.files_run_by(step)
         shapes = {name: tensor.shape for name, tensor in buffers.items()}
         key = keys.program_key(self._config, self._weights, traced, [shapes, limits])
         tensors = {**buffers, **dict(_tensors_in(model, "model", set()))}
         try:
-            if programs := self._recall(key, tensors):
-                logger.info("Found the recorded steps in the store")
-                return programs
+            programs = self._recall(key, tensors)
         except archive.Unportable as reason:
             logger.info("The stored steps do not fit this model: %s", reason)
+            programs = {}
+        if agree(bool(programs)):
+            logger.info("Found the recorded steps in the store")
+            return programs
         programs = record()
         try:
             self._keep(key, programs, tensors)

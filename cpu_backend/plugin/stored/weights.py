@@ -46,7 +46,8 @@ class StoredWeights:
         """The scope in which the model is loaded and packed."""
         with compat.around_checkpoint_reading(self._load):
             yield
-        state = get_model().state_dict(keep_vars=True)
+        wrapped = get_model().state_dict(keep_vars=True)  # In LoRA's layers, by now.
+        state = {name.replace(".base_layer.", "."): t for name, t in wrapped.items()}
         weights = {self._labels.get(n, n): t for n, t in state.items() if hasattr(t, "packed")}
         self.matrices = Matrices(weights, {})
         if self._lease:
@@ -155,7 +156,7 @@ def _restore(state: dict[str, Any], files: dict[str, Mapped]) -> None:
         if not hasattr(tensor, "packed_format"):
             tensor.data.copy_(data.view(tensor.dtype).view(tensor.shape))
         elif tensor.numel():  # Not yet done under another name.
-            packed = PackedWeight(data, tensor.packed_format, *tensor.shape)
+            packed = PackedWeight.of(data, tensor.packed_format, tensor.shape)
             tensor.packed = made.setdefault((files[name], packed.format, tensor.shape), packed)
             # vLLM would tie a head to an embedding that is empty in the same way.
             tensor.data = torch.empty(0, number, dtype=tensor.dtype)

@@ -1,0 +1,131 @@
+"""LoRA adapters on our kernel. vLLM loads them, keeps them in slots and maps tokens to slots."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+from cpu_backend.kernels.adapters import adapt
+
+Stacks = Sequence[torch.Tensor]
+"""For each slice of a fused layer, a tensor [slots, 1, outputs, inputs]."""
+
+
+class Adapters(PunicaWrapperBase):
+    """Reads its slots from buffers that never move, so one recording serves every mixture."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._token_lora_indices.fill_(-1)
+        self._sampler_indices.fill_(-1)
+        self._embeddings_indices.zero_()
+        self._only_row: int | None = None
+
+    @contextmanager
+    def logits_of(self, row: int) -> Iterator[None]:
+        """Inside, all logits are those of one request, where otherwise each has a row."""
+        self._only_row = row
+        try:
+            yield
+        finally:
+            self._only_row = None
+
+    def update_metadata(self, *args: Any, **kwargs: Any) -> None:
+        self._update_base_metadata(*args[:4])
+
+    def add_shrink(self, y: Stacks, x: torch.Tensor, stacks: Stacks, scale: float) -> None:
+        x = x.flatten(0, -2)
+        for out, stack in zip(y, stacks, strict=True):
+            adapt(out, x, self._token_lora_indices[: len(x)], stack[:, 0], False, scale)
+
+    def add_expand(
+        self,
+        y: torch.Tensor,
+        x: Stacks,
+        stacks: Stacks,
+        output_slices: Sequence[int],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        **_: Any,
+    ) -> None:
+        y = y.view(-1, y.shape[-1])
+        for narrow, stack, width in zip(x, stacks, output_slices, strict=True):
+            out = y[:, offset_start : offset_start + width]
+            adapt(out, narrow, self._token_lora_indices[: len(y)], stack[:, 0], add_inputs)
+            offset_start += width
+
+    def add_lora_embedding(
+        self, y: torch.Tensor, x: torch.Tensor, stack: torch.Tensor, **_: Any
+    ) -> None:
+        self.add_expand(y, [x], [stack], [y.shape[-1]])
+
+    def add_lora_linear(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        shrinking: Stacks,
+        expanding: Stacks,
+        scale: float,
+        output_slices: Sequence[int],
+        **_: Any,
+    ) -> None:
+        narrow = [x.new_empty((len(x), each.shape[2]), dtype=torch.float32) for each in shrinking]
+        self.add_shrink(narrow, x, shrinking, scale)
+        self.add_expand(y, narrow, expanding, output_slices)
+
+    def add_lora_logits(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        shrinking: torch.Tensor,
+        expanding: torch.Tensor,
+        scale: float,
+        **_: Any,
+    ) -> None:
+        slots = self._sampler_indices
+        slots = slots[: len(x)] if self._only_row is None else slots[self._only_row].expand(len(x))
+        narrow = x.new_empty((len(x), shrinking.shape[2]), dtype=torch.float32)
+        adapt(narrow, x, slots, shrinking[:, 0], False, scale)
+        adapt(y[:, : expanding.shape[2]], narrow, slots, expanding[:, 0], True)
+
+
+class CheckedAdapters(LRUCacheWorkerLoRAManager):
+    """Refuses an adapter of another model. vLLM would pad a smaller one with zeros, and serve it."""
+
+    def _load_adapter(self, lora_request: Any) -> Any:
+        adapter = super()._load_adapter(lora_request)
+        shapes = dict(self._layer_shapes())
+        for name, weights in adapter.loras.items():
+            given = (weights.lora_b.shape[0], weights.lora_a.shape[-1])
+            if shapes.get(name, given) != given:
+                raise ValueError(
+                    f"The adapter {lora_request.lora_name} was made for another model: its {name} "
+                    f"is {list(given)}, and this model's is {list(shapes[name])}. Serve the base "
+                    "model that its adapter_config.json names."
+                )
+        return adapter
+
+    def _layer_shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Outputs and inputs of each linear layer over all ranks, by its name in an adapter."""
+        manager = self._adapter_manager
+        for name, module in manager.modules.items():
+            layer = module.base_layer
+            if not hasattr(layer, "input_size"):
+                continue
+            parts = manager.packed_modules.get(name, [name])
+            outputs = _whole_outputs(layer)
+            if len(parts) != len(outputs):
+                parts, outputs = [name], [sum(outputs)]
+            for part, size in zip(parts, outputs, strict=True):
+                yield part, (size, layer.input_size)
+
+
+def _whole_outputs(layer: Any) -> list[int]:
+    """Without the copies of KV heads that ranks may hold."""
+    if not hasattr(layer, "total_num_kv_heads"):
+        return list(getattr(layer, "output_sizes", [layer.output_size]))
+    kv_heads, size = layer.total_num_kv_heads, layer.head_size
+    return [layer.total_num_heads * size, kv_heads * size, kv_heads * layer.v_head_size]

@@ -1,0 +1,1 @@
+"""What several ranks need: collectives, their overlap with compute, liveness, and Ray."""

@@ -1,0 +1,63 @@
+// A causal convolution of each channel over its request's tokens. The state is the latest inputs,
+// as [taps - 1][channels].
+#include "kernels/states.h"
+
+namespace cb {
+namespace {
+
+enum { kX = kStateInputs, kWeight, kBias };
+
+// The taps, inputs and sums of this many channels stay in L1.
+constexpr int64_t kChannels = 256;
+
+void convolve(const Op& op, const StateRequest& request, int64_t first, float* ring) {
+  const Tensor &out = op.tensors[kStateOut], &x = op.tensors[kX], &weight = op.tensors[kWeight];
+  const Dtype kept = op.tensors[kStates].dtype;
+  const int64_t taps = weight.shape[0], count = std::min(kChannels, x.width() - first);
+  const auto input = [&](int64_t time) { return ring + time % taps * kChannels; };
+  const auto in_state = [&](int64_t i) { return (i * x.width() + first) * size_of(kept); };
+  for (int64_t i = 0; i < taps - 1; ++i) {
+    if (request.before)
+      widen_line(kept, request.before + in_state(i), count, input(i));
+    else
+      std::fill_n(input(i), count, 0.f);
+  }
+  for (int64_t t = 0; t < request.tokens; ++t) {
+    const int64_t row = request.first_token + t;
+    widen_line(x.dtype, x.at(row * x.stride[0] + first), count, input(t + taps - 1));
+    float sums[kChannels] = {};
+    if (op.tensors[kBias].present())
+      std::copy_n(op.tensors[kBias].as<float>() + first, count, sums);
+    for (int64_t tap = 0; tap < taps; ++tap)
+      map(
+          count, [](F sum, F w, F value) { return fma(w, value, sum); }, sums, sums,
+          weight.as<float>() + tap * weight.stride[0] + first, input(t + tap));
+    write_line(out.dtype, out.at(row * out.stride[0] + first), count, sums);
+  }
+  for (int64_t i = 0; i < taps - 1; ++i)
+    write_line(kept, request.after + in_state(i), count, input(request.tokens + i));
+}
+
+void run(const Op& op, Team& team) {
+  std::vector<StateRequest> requests;
+  if (!read_state_requests(op, team, requests)) return;
+  float* ring = team.scratch<float>(op.tensors[kWeight].shape[0] * kChannels);
+  team.for_each(
+      ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
+      [&](int64_t unit, int64_t i) { convolve(op, requests[i], unit * kChannels, ring); });
+}
+
+void check(Op& op) {
+  const Tensor& x = op.need_lines(kX, "x", kFloats, 2);
+  op.require(op.need_lines(kStateOut, "out", kFloats, 2).same_shape(x),
+             "out must have the shape of x");
+  const Tensor& weight = op.need_lines(kWeight, "weight", only(Dtype::f32), 2);
+  op.require(weight.shape[0] > 0 && weight.width() == x.width(), "weight must be [taps, channels]");
+  op.allow_vector(kBias, "bias", only(Dtype::f32), x.width());
+  check_states(op, (weight.shape[0] - 1) * x.width());
+}
+
+const Register convolution({"convolution", 1 << kStateOut | 1 << kStates, 0, check, run, nullptr});
+
+}  // namespace
+}  // namespace cb
