@@ -6,7 +6,22 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks import accuracy, chart, load, mapping, ours, serving, speed, speed_report, start
+from benchmarks import (
+    accuracy,
+    chart,
+    contest,
+    embedding,
+    experts,
+    load,
+    mapping,
+    ours,
+    overlap,
+    ranks,
+    serving,
+    speed,
+    speed_report,
+    start,
+)
 from benchmarks.targets import TARGETS
 from benchmarks.workspace import BenchmarkError
 from cpu_backend.cli.bench import positive
@@ -19,6 +34,10 @@ MEASUREMENTS = {
     "serving": (serving, serving.render, ["4-bit"]),
     "start": (start, start.render, ["4-bit"]),
     "mapping": (mapping, mapping.render, ["4-bit"]),
+    "ranks": (ranks, contest.render, ["16-bit", "4-bit"]),
+    "overlap": (overlap, contest.render, ["4-bit"]),
+    "embedding": (embedding, contest.render, ["16-bit"]),
+    "experts": (experts, contest.render, ["16-bit"]),
 }
 
 
@@ -39,9 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     add = {name: command.add_argument for name, command in commands.choices.items()}
     cases = list(dict.fromkeys(target.case for target in TARGETS))
     add["speed"]("--cases", nargs="+", choices=cases, default=cases)
-    add["speed"]("--rounds", type=positive, default=5)
+    for name in ("speed", "ranks", "overlap", "embedding", "experts"):
+        add[name]("--rounds", type=positive, default=5)
+    add["overlap"]("--delay", type=positive, default=5, help="milliseconds, in each direction")
     add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")
     add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")
+    add["accuracy"]("--ranks", type=positive, default=1, help="tensor-parallel ones")
     add["serving"]("--rounds", type=positive, default=3)
     add["serving"]("--waves", type=positive, default=1, help="multiply the number of requests")
     add["mapping"]("--rounds", type=positive, default=15)

@@ -102,7 +102,8 @@ def measure(options: Namespace) -> dict[str, Any]:
     expected = reference(model)
     rows = []
     for weight_format in options.formats:
-        with ours.start(model, (*ours.FORMATS[weight_format], "--max-logprobs", "-1")) as remote:
+        flags = ("--max-logprobs", "-1", f"--tensor-parallel-size={options.ranks}")
+        with ours.start(model, (*ours.FORMATS[weight_format], *flags)) as remote:
             actual = np.stack([remote.call(_logprobs, ids) for ids in expected["tokens"].tolist()])
             held = remote.call(Engine.weights).held_bytes
         kl = divergences(expected["logprobs"], actual)

@@ -50,12 +50,15 @@ class Remote:
 
 
 @contextmanager
-def start(model: str, flags: Sequence[str], isa: str = "native") -> Iterator[Remote]:
+def start(
+    model: str, flags: Sequence[str], isa: str = "native", warm_up: bool = True
+) -> Iterator[Remote]:
     say(f"Starting vLLM: {model} {' '.join(flags)}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             remote = Remote(pool, pool.submit(_open, model, flags, isa).result())
-            remote.call(Engine.run, WARM_UP)
+            if warm_up:
+                remote.call(Engine.run, WARM_UP)
             yield remote
         finally:
             pool.submit(_close).result()

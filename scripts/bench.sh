@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a benchmark: speed (the default), accuracy, load or serving; or draws a chart. See --help.
+# Runs a benchmark: speed, unless another is named. See --help.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "$0")/environment.sh"

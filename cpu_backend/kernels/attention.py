@@ -44,8 +44,8 @@ def paged_attention(
 
     Requests are read until `query_starts` reaches the token count, so the batch's tensors may be
     longer than the batch. A token sees `window` keys, its own included, or all if that is 0.
-    `alibi` and `sinks` are float32, one for each head. The int32 `ahead` lets each token see so many
-    later ones of this step too. With `cross`, the keys are another sequence's, and all are seen.
+    `alibi` and `sinks` are float32, one for each head. The int32 `ahead` lets each token see so
+    many later ones of this step. With `cross`, the keys are another sequence's, and all are seen.
     """
     tensors = (out, with_unit_stride(query), cache, block_table, query_starts, seq_lens)
     native.launch(

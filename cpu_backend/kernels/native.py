@@ -73,8 +73,8 @@ def _run_words(words: Sequence[int]) -> None:
 
 
 @contextmanager
-def diverted(receiver: Callable[[Op], None]) -> Iterator[None]:
-    """Hands launched ops to `receiver` instead of running them."""
+def diverted(receiver: Callable[[Op], None] | None) -> Iterator[None]:
+    """Hands launched ops to `receiver` instead of running them. With None, they run again."""
     token = _diversion.set(receiver)
     try:
         yield

@@ -53,8 +53,11 @@ def install() -> None:
     _hide_cpu_variables()
     _limit_default_step()
     _modest_queues()
+    _nameless_queues()
     if vllm_release() == (0, 34):
         _bound_token_ids()
+    else:
+        _fork_workers()
 
 
 def _hide_cpu_variables() -> None:
@@ -114,6 +117,33 @@ def _modest_queues() -> None:
 
     MessageQueue.__init__ = make_small_queue
     SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0)
+
+
+def _nameless_queues() -> None:
+    """Remove a queue's file once its readers have it. vLLM leaves a killed writer's behind."""
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    wait = MessageQueue.wait_until_ready
+
+    @functools.wraps(wait)
+    def wait_and_unlink(queue: Any) -> None:
+        wait(queue)
+        if queue.buffer is not None and queue.buffer.is_creator:
+            queue.buffer.is_creator = False
+            queue.buffer.shared_memory.unlink()
+
+    MessageQueue.wait_until_ready = wait_and_unlink
+
+
+def _fork_workers() -> None:
+    """Let a forked engine fork its workers, which use no CUDA.
+
+    Once anything has asked PyTorch for a GPU, vLLM 0.35 would spawn them. That costs an import, and
+    breaks a script with no main guard.
+    """
+    from vllm.utils import system_utils
+
+    system_utils.cuda_is_in_bad_fork = lambda: False
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+from vllm.model_executor.layers.linear import LinearBase
 
 from cpu_backend.kernels.adapters import adapt
 
@@ -91,9 +92,17 @@ class Adapters(PunicaWrapperBase):
         adapt(narrow, x, slots, shrinking[:, 0], False, scale)
         adapt(y[:, : expanding.shape[2]], narrow, slots, expanding[:, 0], True)
 
+    def apply_lora_full_linear(
+        self, y: torch.Tensor, x: torch.Tensor, weights: torch.Tensor, *bias_and_presence: Any
+    ) -> None:
+        """A classifier's head, which an adapter may replace whole."""
+        own = y.new_empty(y.shape, dtype=torch.float32)
+        adapt(own, x, self.sampler_indices, weights[:, 0], False)
+        y.copy_(self._select_full_linear_output(y, own, *bias_and_presence))
+
 
 class CheckedAdapters(LRUCacheWorkerLoRAManager):
-    """Refuses an adapter of another model. vLLM would pad a smaller one with zeros, and serve it."""
+    """Refuses an adapter of another model. vLLM would pad a smaller one and serve it."""
 
     def _load_adapter(self, lora_request: Any) -> Any:
         adapter = super()._load_adapter(lora_request)
@@ -113,7 +122,7 @@ class CheckedAdapters(LRUCacheWorkerLoRAManager):
         manager = self._adapter_manager
         for name, module in manager.modules.items():
             layer = module.base_layer
-            if not hasattr(layer, "input_size"):
+            if not isinstance(layer, LinearBase):
                 continue
             parts = manager.packed_modules.get(name, [name])
             outputs = _whole_outputs(layer)

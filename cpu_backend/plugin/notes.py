@@ -9,7 +9,7 @@ _PREFIX = "cpu_backend_"
 @dataclass(frozen=True)
 class Notes:
     local_ranks: int | None = None
-    """On the worker's host. vLLM hides the data-parallel size from each replica of a dense model."""
+    """On the worker's host. vLLM hides the data-parallel size from a dense model's replicas."""
     cpus: int | None = None
     """The most that a rank may use, where a cluster has reserved them."""
     weight_bytes: int | None = None

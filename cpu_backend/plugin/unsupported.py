@@ -101,8 +101,8 @@ def _cache_problems(config: VllmConfig) -> Iterator[str]:
     own = transfer and transfer.kv_connector_module_path
     if transfer and not own and transfer.kv_connector not in _FILE_CONNECTORS:
         yield (
-            f"The KV connector {transfer.kv_connector} is not supported. Use {_FILE_CONNECTORS[0]}, "
-            "or one of your own that copies whole blocks."
+            f"The KV connector {transfer.kv_connector} is not supported. Use "
+            f"{_FILE_CONNECTORS[0]}, or one of your own that copies whole blocks."
         )
     model_dtype = str(config.model_config.dtype).removeprefix("torch.")
     if cache.cache_dtype not in ("auto", model_dtype):

@@ -147,6 +147,10 @@ class CPUWorker(Worker):
         """Bytes/s and FLOP/s that this rank's threads reach at best, measured now."""
         return {"read_bandwidth": limits.read_bandwidth(), "peak_flops": limits.peak_flops()}
 
+    def native_share(self) -> float:
+        """Of the ops in this rank's step; 0 if it is not replayed."""
+        return self.model_runner.native_share()
+
     def start_op_profile(self) -> None:
         self.model_runner.start_op_profile()
 

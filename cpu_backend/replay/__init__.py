@@ -1,7 +1,7 @@
 """Records a step once, and then runs it natively for any number of tokens."""
 
-from cpu_backend.replay.graph import Namespaces, Unrecordable
+from cpu_backend.replay.graph import CustomOps, Unrecordable
 from cpu_backend.replay.program import Program
 from cpu_backend.replay.recording import MIN_TOKENS, record
 
-__all__ = ["MIN_TOKENS", "Namespaces", "Program", "Unrecordable", "record"]
+__all__ = ["MIN_TOKENS", "CustomOps", "Program", "Unrecordable", "record"]

@@ -1,6 +1,6 @@
 """A recorded step as plain data: ops over views of buffers, with sizes that follow the tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ class Unrecordable(Exception):
     """The step cannot be replayed safely, for the reason given. It can still run eagerly."""
 
 
-class Namespaces(NamedTuple):
+class CustomOps(NamedTuple):
     """The custom ops that a step may call. Any other makes it unrecordable."""
 
     python: tuple[str, ...] = ()
-    """Written in Python. The recording looks inside them."""
-    opaque: tuple[str, ...] = ()
-    """Called again in each replay. They must depend on nothing but their arguments."""
+    """Namespaces of those written in Python. The recording looks inside them."""
+    opaque: Mapping[Any, Callable[..., Any]] = {}
+    """For an op that depends on nothing but its arguments, the function that each replay calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +85,7 @@ class ForeignOp:
     function: Any
     arguments: Any  # (args, kwargs)
     results: tuple[View | None, ...]  # Where each new tensor goes.
+    direct: Callable[..., Any] | None = None  # What to call in place of the dispatcher.
 
     def views(self) -> list[View]:
         return views_in((self.arguments, self.results))

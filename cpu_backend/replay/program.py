@@ -82,7 +82,7 @@ class _ForeignRun:
             self._tokens = tokens
         args, kwargs, places = self._tensors
         with torch.inference_mode():
-            results = tree_leaves(self._op.function(*args, **kwargs))
+            results = tree_leaves((self._op.direct or self._op.function)(*args, **kwargs))
             made = (result for result in results if isinstance(result, torch.Tensor))
             for place, result in zip(places, made, strict=True):
                 if place is not None:

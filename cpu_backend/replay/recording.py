@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from cpu_backend.replay import fusion, inference, precision, tracing
-from cpu_backend.replay.graph import Namespaces, Unrecordable
+from cpu_backend.replay.graph import CustomOps, Unrecordable
 from cpu_backend.replay.program import Program
 
 MIN_TOKENS = 5
 
 
 def record(
-    step: Callable[[int], Any], max_tokens: int, namespaces: Namespaces | None = None
+    step: Callable[[int], Any], max_tokens: int, custom_ops: CustomOps | None = None
 ) -> Program:
     """Records `step(tokens)` for 1 to `max_tokens` tokens, or raises Unrecordable.
 
@@ -26,7 +26,7 @@ def record(
     counts = (3, 4, max_tokens)
     with torch.inference_mode():
         step(counts[0])  # A first call may compute things that later ones reuse.
-        traces = [tracing.trace(step, count, namespaces or Namespaces()) for count in counts]
+        traces = [tracing.trace(step, count, custom_ops or CustomOps()) for count in counts]
     graph = inference.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
     program = Program(fusion.fuse(precision.widen_temporaries(graph)), max_tokens)
     try:

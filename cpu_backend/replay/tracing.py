@@ -18,9 +18,9 @@ from cpu_backend.kernels.registration import IMPLEMENTATIONS
 from cpu_backend.replay import lowering
 from cpu_backend.replay.graph import (
     ZERO,
+    CustomOps,
     ForeignOp,
     Graph,
-    Namespaces,
     NativeOp,
     Op,
     Size,
@@ -38,11 +38,9 @@ _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 _HOST_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
 
 
-def trace(
-    step: Callable[[int], Any], tokens: int, namespaces: Namespaces
-) -> tuple[Graph, set[int]]:
+def trace(step: Callable[[int], Any], tokens: int, custom_ops: CustomOps) -> tuple[Graph, set[int]]:
     """The graph, whose sizes are all fixed, and the buffers that the step made from literals."""
-    tracer = _Tracer(namespaces)
+    tracer = _Tracer(custom_ops)
     with _HostReads(tracer.obstacles), tracer, native.diverted(tracer.add_native):
         result = step(tokens)
     # Collected and not raised, since the model might catch the exception or be left half updated.
@@ -65,13 +63,13 @@ class _HostReads(TorchFunctionMode):
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, namespaces: Namespaces) -> None:
+    def __init__(self, custom_ops: CustomOps) -> None:
         super().__init__()
         self.ops: list[Op] = []
         self.buffers: list[Size | torch.UntypedStorage] = []
         self.literals: set[int] = set()
         self.obstacles: list[str] = []
-        self._namespaces = namespaces
+        self._custom_ops = custom_ops
         # Weak, so that temporaries are freed as in any step.
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -87,7 +85,8 @@ class _Tracer(TorchDispatchMode):
         if _depends_on_values(func, args):
             self.obstacles.append(f"it reads tensor values on the host ({func.name()})")
         inputs = {t.untyped_storage() for t in _tensors((args, kwargs))}
-        result = func(*args, **kwargs)
+        with native.diverted(None):  # What an opaque op launches is its own affair.
+            result = func(*args, **kwargs)
         new = [t for t in _tensors(result) if t.untyped_storage() not in inputs]
         for tensor in new:
             storage = tensor.untyped_storage()
@@ -111,12 +110,12 @@ class _Tracer(TorchDispatchMode):
             return None
         if func.has_kernel_for_dispatch_key(_COMPOSITE):
             return partial(func._op_dk, _COMPOSITE)
-        if func.namespace in self._namespaces.python:
+        if func.namespace in self._custom_ops.python:
             return partial(func.redispatch, torch.DispatchKeySet(torch.DispatchKey.CPU))
         return None
 
     def _does_work(self, func: Any, allocates: bool) -> bool:
-        if func.namespace not in ("aten", "prim", *self._namespaces.opaque):
+        if func.namespace not in ("aten", "prim") and func not in self._custom_ops.opaque:
             self.obstacles.append(f"it calls {func.name()}, whose effects cannot be seen")
         if func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
             self.obstacles.append(f"it replaces a tensor's storage ({func.name()})")
@@ -130,7 +129,8 @@ class _Tracer(TorchDispatchMode):
         results = tuple(
             None if t.untyped_storage() in inputs else self._view(t) for t in _tensors(result)
         )
-        self.ops.append(ForeignOp(func, tree_map(self.describe, (args, kwargs)), results))
+        arguments = tree_map(self.describe, (args, kwargs))
+        self.ops.append(ForeignOp(func, arguments, results, self._custom_ops.opaque.get(func)))
 
     def add_native(self, op: native.Op) -> None:
         tensors = tuple(None if t is None else self._view(t) for t in op.tensors)

@@ -41,6 +41,19 @@ class Linear {
     return out;
   }
 
+  // Of x [rows, choices, inputs], with this matrix second in a stack whose first must not be read.
+  Array chosen_times(const Array& x) const {
+    const int64_t bytes = size(0);
+    Array stack(Dtype::u8, {2, (bytes + 127) / 128 * 128}),
+        ids(Dtype::i32, {x.shape[0], x.shape[1]});
+    Array out(Dtype::f32, {x.shape[0], x.shape[1], outputs});
+    std::copy_n(packed_.data, bytes, stack.row(1));
+    stack.shape[1] = bytes;
+    ids.fill(1);
+    run(op("grouped_matmul", {out, x, ids, stack, {}}, ints_));
+    return out;
+  }
+
   const int64_t outputs, inputs;
 
  private:
@@ -184,6 +197,18 @@ const Test threads("products do not depend on the number of threads", [] {
       });
     }
   }
+});
+
+const Test grouped("a product with a chosen matrix equals the plain one", [] {
+  for (Format format : kFormats)
+    for (int64_t rows : {1, 19}) {
+      describe("format, rows", {format, rows});
+      const Linear linear(format, Array::random(source_type(format), {70, 69}));
+      const Array x = Array::random(Dtype::f32, {rows, 2, 69});
+      Array flat(Dtype::f32, {2 * rows, 69});
+      for (int64_t i = 0; i < x.numel(); ++i) flat.set(i, x[i]);
+      expect(linear.chosen_times(x).same_bits(linear.times(flat)), "the bits are the same");
+    }
 });
 
 const Test bad_ids("an id outside a packed table is rejected", [] {

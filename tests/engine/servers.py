@@ -28,6 +28,14 @@ class Server:
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
+    def client(self):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="unused", http_client=direct, max_retries=0
+        )
+
 
 @contextlib.contextmanager
 def server(
@@ -37,11 +45,11 @@ def server(
     port = _free_port()
     vllm = str(Path(sys.executable).with_name("vllm"))
     command = [*launcher, vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with _process(command, env) as (process, log_path):
-        running = Server(f"http://127.0.0.1:{port}", process.pid, log_path)
+    with process(command, env) as (child, log_path):
+        running = Server(f"http://127.0.0.1:{port}", child.pid, log_path)
         deadline = time.monotonic() + _START_SECONDS
         while not _healthy(running.url):
-            assert process.poll() is None, f"The server exited:\n{running.log()}"
+            assert child.poll() is None, f"The server exited:\n{running.log()}"
             assert time.monotonic() < deadline, f"The server did not start:\n{running.log()}"
             time.sleep(0.5)
         yield running
@@ -49,25 +57,26 @@ def server(
 
 def run_script(path: Path, env: Mapping[str, str] | None = None) -> tuple[int, str]:
     """Exit status and output of a Python script. Fails the test if the script hangs."""
-    with _process([sys.executable, str(path)], env) as (process, log_path):
+    with process([sys.executable, str(path)], env) as (child, log_path):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_START_SECONDS)
+            child.wait(_START_SECONDS)
         output = log_path.read_text(errors="replace")
-        assert process.returncode is not None, f"The script hangs:\n{output}"
-        return process.returncode, output
+        assert child.returncode is not None, f"The script hangs:\n{output}"
+        return child.returncode, output
 
 
 @contextlib.contextmanager
-def _process(
-    command: Sequence[str], env: Mapping[str, str] | None
+def process(
+    command: Sequence[str | Path], env: Mapping[str, str] | None = None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """A program and its log. Afterwards it is ended, with all that it has started."""
     offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     store = {name: os.environ[name] for name in ("CPU_BACKEND_CACHE_DIR", "CPU_BACKEND_CACHE_SIZE")}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         own_cpus = os.sched_getaffinity(0)
         os.sched_setaffinity(0, _CPUS)
         try:
-            process = subprocess.Popen(
+            child = subprocess.Popen(
                 command,
                 env={**_ENVIRON, **offline, **store, **(env or {})},
                 stdout=log,
@@ -77,14 +86,14 @@ def _process(
         finally:
             os.sched_setaffinity(0, own_cpus)
         try:
-            yield process, Path(log.name)
+            yield child, Path(log.name)
         finally:
-            process.terminate()
+            child.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(30)
+                child.wait(30)
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
 
 
 def _free_port() -> int:

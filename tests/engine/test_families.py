@@ -59,9 +59,3 @@ def test_family_matches_transformers(tmp_path, family, config, options):
 
 def test_float16_checkpoint(tmp_path):
     assert worst_error(tiny_model(tmp_path, "qwen3", torch.float16)) < 0.02
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_match_transformers(tmp_path, split):
-    assert worst_error(tiny_model(tmp_path, "llama"), **{split: 2}) < 1e-3

@@ -14,9 +14,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture
 def chat(smol_server):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    url = f"{smol_server.url}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", http_client=direct, max_retries=0) as client:
+    with smol_server.client() as client:
 
         def ask(question=QUESTION, **options):
             options = {"temperature": 0, "max_tokens": 24, **options}

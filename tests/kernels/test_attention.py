@@ -128,7 +128,7 @@ def test_bad_arguments_raise():
         ("block_table must be int32", {"table": batch.table.long()}),
         ("stride 1", {"table": batch.table.T.contiguous().T}),
         ("multiple of 32", {"cache": batch.cache[:, :, :16].contiguous()}),
-        ("2 \\* head size", {"cache": batch.cache[..., :30]}),
+        ("key size \\+ value size", {"cache": batch.cache[..., :30]}),
         ("page of the cache", {"cache": batch.cache.transpose(2, 3)}),
         ("must divide", {"query": batch.query[:, :5]}),
     ]:

@@ -69,3 +69,37 @@ def test_the_default_loader_still_has_no_hook_before_it_reads():
 
 def test_vllm_still_names_gloo_itself_for_each_group():
     assert 'backend="gloo"' in inspect.getsource(GroupCoordinator.__init__)
+
+
+def test_vllms_queues_still_have_no_settings():
+    from vllm.distributed.device_communicators import shm_broadcast
+    from vllm.v1.executor.multiproc_executor import WorkerProc
+
+    assert "MessageQueue(1, 1)" in inspect.getsource(WorkerProc)
+    assert "busy_loop_s: float = 1" in inspect.getsource(shm_broadcast)
+
+
+def test_the_offline_engine_still_does_not_load_an_adapter_on_arrival():
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    assert "add_lora" not in inspect.getsource(LLMEngine.add_request)
+
+
+def test_the_ray_executor_still_names_its_worker_and_its_cluster_itself():
+    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+
+    source = inspect.getsource(RayExecutorV2._init_executor)
+    assert "ray.remote(RayWorkerProc)" in source and "initialize_ray_cluster(" in source
+
+
+def test_a_queue_still_keeps_its_file_until_it_is_collected():
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    assert "unlink" not in inspect.getsource(MessageQueue)
+
+
+@pytest.mark.skipif(compat.vllm_release() == (0, 34), reason="0.34 does not ask")
+def test_vllm_still_spawns_after_a_question_about_gpus():
+    from vllm.utils import system_utils
+
+    assert "cuda_is_in_bad_fork()" in inspect.getsource(system_utils._maybe_force_spawn)

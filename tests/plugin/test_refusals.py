@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoConfig
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from cpu_backend.errors import Refusal
@@ -44,22 +45,28 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "LoRA.*Remove --enable-lora"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8.*Use --kv-cache-dtype auto"),
         ({"block_size": 16}, "--block-size 16.*multiple of 32"),
         ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
         ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb.*Remove"),
-        ({"load_format": "sharded_state"}, "sharded_state.*--load-format auto"),
+        ({"load_format": "tensorizer"}, "tensorizer.*--load-format auto"),
         ({"enable_prompt_embeds": True}, "Remove --enable-prompt-embeds"),
         ({"enable_dbo": True}, "Remove --enable-dbo"),
-        ({"runner": "pooling"}, "pooling model"),
+        (
+            {
+                "kv_transfer_config": KVTransferConfig(
+                    kv_connector="NixlConnector", kv_role="kv_both"
+                )
+            },
+            "NixlConnector is not supported",
+        ),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             "speculative decoding.*Remove --speculative-config",
         ),
-        ({"enable_lora": True, "block_size": 8}, "(?s)--enable-lora.*--block-size 8"),
+        ({"enable_dbo": True, "block_size": 8}, "(?s)--enable-dbo.*--block-size 8"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
@@ -68,27 +75,16 @@ def test_options_are_refused_by_name(tmp_path, options, message):
         configure(tmp_path, **options)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
-    ("family", "architecture", "message"),
+    ("options", "message"),
     [
-        ("deepseek_v3", "DeepseekV3ForCausalLM", "MoE.*MLA"),
-        ("mamba2", "Mamba2ForCausalLM", "state-space or hybrid"),
-        ("lfm2", "Lfm2ForCausalLM", "state-space or hybrid"),
-        ("bert", "BertModel", "encoder or pooling"),
-        ("whisper", "WhisperForConditionalGeneration", "encoder-decoder"),
-        ("llava", "LlavaForConditionalGeneration", "multimodal"),
+        ({"enable_lora": True}, "--enable-lora with experts"),
+        ({"enable_expert_parallel": True}, "cannot spread experts"),
     ],
 )
-def test_model_kinds_are_refused_by_name(tmp_path, family, architecture, message):
-    hf = {"full_attn_idxs": [1]} if family == "lfm2" else {"dtype": "bfloat16"}
-    with pytest.raises(Refusal, match=f"{architecture}.*{message}.*Choose a dense"):
-        configure(tmp_path, family, architecture, hf)
-
-
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    with pytest.raises(Refusal, match=r"Qwen3MoeForCausalLM\) is a mixture-of-experts"):
-        configure(tmp_path, "qwen3_moe", "Qwen3MoeForCausalLM")
+def test_what_experts_lack_is_refused(tmp_path, options, message):
+    with pytest.raises(Refusal, match=message):
+        configure(tmp_path, "qwen3_moe", "Qwen3MoeForCausalLM", **options)
 
 
 @pytest.mark.parametrize("requested", [None, "cpu_int4"])

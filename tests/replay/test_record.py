@@ -149,7 +149,9 @@ def test_custom_ops_written_in_python_are_looked_into():
     def twice(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
-    assert not check(lambda n: twice(X[:n]), python_ops=["replay_test"]).foreign_ops
+    assert not check(
+        lambda n: twice(X[:n]), custom_ops=replay.CustomOps(python=("replay_test",))
+    ).foreign_ops
     with pytest.raises(replay.Unrecordable, match="replay_test::twice"):
         replay.record(lambda n: twice(X[:n]), MOST)
 

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear
 from cpu_backend.plugin.layers.binding import computes_like
 
@@ -66,10 +67,23 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
 
 
 def bind(module: Any) -> None:
-    """Let the kernel mask the ids of other ranks' shards, which vLLM does in a dozen ops."""
+    plain = isinstance(module, torch.nn.Embedding) and not hasattr(module, "quant_method")
+    if plain and hasattr(module.weight, "packed"):
+        _bind_tied_table(module)
+    # The kernel masks the ids of other ranks' shards, which vLLM does in a dozen ops.
     sharded = computes_like(module, VocabParallelEmbedding) and module.tp_size > 1
     if sharded and not module.num_added_embeddings and not getattr(module, "parallel_group", None):
         module.forward = partial(_look_up_shard, module)
+
+
+def _bind_tied_table(module: Any) -> None:
+    """A head has packed the weight of torch's own embedding."""
+    if not computes_like(module, torch.nn.Embedding):
+        raise Refusal(
+            f"This model ties its output head to a {type(module).__name__}, which cpu-backend "
+            "cannot pack. Choose another model."
+        )
+    module.forward = lambda ids: linear.embedding(ids, packed_weight(module), module.weight.dtype)
 
 
 def _look_up_shard(layer: Any, input_: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Layers that keep a state and no keys, on our kernels: Mamba2, gated delta-net, short convolution."""
+"""Layers with a state and no keys, on our kernels: Mamba2, gated delta-net, short convolution."""
 
 from functools import partial
 from typing import Any, NamedTuple

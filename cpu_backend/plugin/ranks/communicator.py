@@ -10,9 +10,6 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from cpu_backend.kernels import collectives, encoding
 from cpu_backend.plugin.ranks import relay, sharing
 
-NAMESPACE = "cpu_backend_ranks"
-"""Of the op by which a recorded step calls out to gloo, or to the relay."""
-
 _BY_NAME: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
 
 
@@ -80,6 +77,8 @@ class Communicator(DeviceCommunicatorBase):
     def _collective(self, x: torch.Tensor, kind: str, dims: list[int]) -> torch.Tensor:
         if self.segment and self._shares(x) and not relay.in_use():
             return getattr(collectives, kind)(x, *dims, *self.segment)
+        if relay.in_micro_batch():  # Greenlets must not switch inside a call of PyTorch's.
+            return self.exchange(x, kind, dims)
         return torch.ops.cpu_backend_ranks.exchange(x, self.unique_name, kind, dims)
 
     def exchange(self, x: torch.Tensor, kind: str, dims: list[int]) -> torch.Tensor:
@@ -94,6 +93,9 @@ def _exchange(x: torch.Tensor, group: str, kind: str, dims: list[int]) -> torch.
     return _BY_NAME[group].exchange(x, kind, dims)
 
 
-_LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+_LIBRARY = torch.library.Library("cpu_backend_ranks", "DEF")
 _LIBRARY.define("exchange" + torch.library.infer_schema(_exchange, mutates_args=()))
 _LIBRARY.impl("exchange", _exchange, "CPU")
+
+OPAQUE_OPS = {torch.ops.cpu_backend_ranks.exchange.default: _exchange}
+"""By which a recorded step calls out to gloo, or to the relay."""

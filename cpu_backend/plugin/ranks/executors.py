@@ -26,11 +26,10 @@ def configure(config: VllmConfig) -> None:
 def problems(config: VllmConfig) -> Iterator[str]:
     parallel, model = config.parallel_config, config.model_config
     ranks, kv_heads = parallel.tensor_parallel_size, model.get_total_num_kv_heads()
-    heads = model.model_arch_config.total_num_attention_heads
-    if heads % ranks or (kv_heads and not model.use_mla and kv_heads % ranks and ranks % kv_heads):
+    if kv_heads and not model.use_mla and kv_heads % ranks and ranks % kv_heads:
         yield (
-            f"{ranks} ranks cannot share this model's {heads} attention heads and {kv_heads} KV "
-            "heads evenly. Choose another --tensor-parallel-size, or use --pipeline-parallel-size."
+            f"{ranks} ranks cannot share this model's {kv_heads} KV heads evenly. Choose another "
+            "--tensor-parallel-size, or use --pipeline-parallel-size."
         )
     if parallel.data_parallel_backend == "ray" or (
         uses_ray(config) and parallel.data_parallel_size > 1
@@ -59,7 +58,7 @@ def _shared_memory_problems(config: VllmConfig) -> Iterator[str]:
         free = 0
     if free < needed:
         yield (
-            f"These ranks need {format_bytes(needed)} of {_SHARED_MEMORY} for their message queues, "
-            f"but {format_bytes(free)} is free. Enlarge it (docker run --shm-size), or run a "
-            "single rank, which needs none."
+            f"These ranks need {format_bytes(needed)} of {_SHARED_MEMORY} for their message "
+            f"queues, but {format_bytes(free)} is free. Enlarge it (docker run --shm-size), or "
+            "run a single rank, which needs none."
         )

@@ -42,12 +42,13 @@ def using() -> Iterator[None]:
         _users -= 1
 
 
+def in_micro_batch() -> bool:
+    return isinstance(getcurrent(), _MicroBatch)
+
+
 def run(collective: Callable[[], T]) -> T:
     """Its result. In a micro-batch, the others compute meanwhile."""
-    current = getcurrent()
-    if isinstance(current, _MicroBatch) and current.parent is not None:
-        return current.parent.switch(collective)
-    return collective()
+    return getcurrent().parent.switch(collective) if in_micro_batch() else collective()
 
 
 class Relay:

@@ -16,7 +16,7 @@ from cpu_backend.plugin.stored.programs import StoredPrograms
 
 logger = init_logger(f"vllm.{__name__}")
 
-_NAMESPACES = replay.Namespaces(python=("vllm", "vllm_ir"), opaque=(communicator.NAMESPACE,))
+_CUSTOM_OPS = replay.CustomOps(python=("vllm", "vllm_ir"), opaque=communicator.OPAQUE_OPS)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Recording:
 
 
 def record_step(step: Callable[[int], Any], max_tokens: int) -> replay.Program:
-    return replay.record(step, max_tokens, _NAMESPACES)
+    return replay.record(step, max_tokens, _CUSTOM_OPS)
 
 
 def record(runner: Any, stored: StoredPrograms | None) -> Recording | None:

@@ -1,0 +1,85 @@
+"""Vision-language models against transformers."""
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from cpu_backend.plugin.runner import media as runner_media
+from tests.engine.support import GPT2, engine
+from tests.models import media, small
+
+MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+QWEN_PROMPT = f"Look: {''.join(MARKS[:3])} What is it?"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen-vl")
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    tokenizer.add_tokens(MARKS, special_tokens=True)
+    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}}
+    transformers.Qwen2_5_VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**sizes),
+        video_processor=transformers.Qwen2VLVideoProcessor(**sizes),
+        tokenizer=tokenizer,
+    ).save_pretrained(folder)
+    rotary = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 6, 6]}
+    text = small.small_config("qwen2_5_vl_text", vocab_size=len(tokenizer), rope_parameters=rotary)
+    vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
+    vision |= {"out_hidden_size": text.hidden_size, "window_size": 56, "fullatt_block_indexes": [1]}
+    names = [f"{kind}_token_id" for kind in ("vision_start", "image", "vision_end", "video")]
+    ids = dict(zip(names, tokenizer.convert_tokens_to_ids(MARKS), strict=True))
+    config = transformers.Qwen2_5_VLConfig(text_config=text.to_dict(), vision_config=vision, **ids)
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config)
+    small.sharpen(model)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@torch.inference_mode()
+def answer(llm, model, prompt, images, **processing):
+    """The first image's answer, and the worst error over all."""
+    prompts = [{"prompt": prompt, "multi_modal_data": {"image": image}} for image in images]
+    results, errors = media.greedy(llm, prompts, 8), []
+    reference = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(model)
+    for result, image in zip(results, images, strict=True):
+        inputs = processor(text=[prompt], images=[image], return_tensors="pt", **processing)
+        assert inputs["input_ids"][0].tolist() == result.prompt_token_ids
+        more = torch.tensor([result.outputs[0].token_ids[:-1]], dtype=torch.long)
+        tails = {"input_ids": more, "attention_mask": more * 0 + 1, "mm_token_type_ids": more * 0}
+        for name in tails.keys() & inputs.keys():
+            inputs[name] = torch.cat((inputs[name], tails[name]), 1)
+        errors.append(media.worst_error(result.outputs[0], reference(**inputs).logits))
+    return results[0].outputs[0].text, max(errors)
+
+
+@pytest.mark.compat
+def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monkeypatch):
+    images = [media.picture(), media.picture(84, 200)]
+    options = {"max_num_batched_tokens": 24, "enable_prefix_caching": False}
+    with engine(qwen, limit_mm_per_prompt={"video": 0}, **options) as llm:
+        assert small.native_share(llm) > 0.9
+        assert answer(llm, qwen, QWEN_PROMPT, images)[1] < small.TOLERANCE
+        (axes,) = llm.collective_rpc(lambda worker: worker.model_runner.model_state.rope_state)
+
+        def swapped(*batch):
+            runner_media.fill_positions(axes, *batch)
+            axes.positions[1:3] = axes.positions[1:3].flip(0)
+
+        monkeypatch.setattr(axes, "prepare_positions", swapped)
+        assert answer(llm, qwen, QWEN_PROMPT, images)[1] > 10 * small.TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("quantization", "limit"), [(None, small.TOLERANCE), ("cpu_int8", 0.3)])
+def test_a_real_model(quantization, limit):
+    prompt = "<|im_start|>User:<image>What color is the circle?<end_of_utterance>\nAssistant:"
+    one_tile = {"do_image_splitting": False}
+    options = {"dtype": "float32", "quantization": quantization, "mm_processor_kwargs": one_tile}
+    with engine(media.SMOLVLM, **options) as llm:
+        text, error = answer(llm, media.SMOLVLM, prompt, [media.picture()], **one_tile)
+    assert "red" in text.lower()
+    assert error < limit

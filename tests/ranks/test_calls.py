@@ -1,0 +1,122 @@
+"""What an executor asks of its workers, on two ranks and under an executor class of the user's."""
+
+import gzip
+import shutil
+import time
+from concurrent.futures import Future
+
+import pytest
+from vllm.config import KVTransferConfig
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+from tests.engine.support import engine, generate
+from tests.models import small
+
+TWO = {**small.OPTIONS, "tensor_parallel_size": 2}
+
+
+class OwnExecutor(MultiprocExecutor):
+    pass
+
+
+def rank_after(worker, seconds):
+    time.sleep(seconds)
+    return worker.rank
+
+
+class TestTwoRanks:
+    @pytest.fixture(scope="class")
+    def traces(self, tmp_path_factory):
+        return tmp_path_factory.mktemp("traces")
+
+    @pytest.fixture(scope="class")
+    def llm(self, model, traces):
+        options = {
+            "distributed_executor_backend": f"{__name__}.OwnExecutor",
+            "profiler_config": {"profiler": "torch", "torch_profiler_dir": str(traces)},
+            "enable_sleep_mode": True,
+        }
+        with engine(model, **TWO, **options) as running:
+            yield running
+
+    @pytest.fixture
+    def executor(self, llm):
+        return llm.llm_engine.engine_core.engine_core.model_executor
+
+    def test_calls_by_name_and_by_callable(self, executor):
+        assert type(executor) is OwnExecutor
+        assert executor.collective_rpc("native_share") == [1, 1]
+        pending = executor.collective_rpc(rank_after, args=(0.2,), non_block=True)
+        assert isinstance(pending, Future)
+        assert pending.result() == executor.collective_rpc(rank_after, 30, (0,)) == [0, 1]
+
+    def test_housekeeping_leaves_the_answer_alone(self, llm, executor, model):
+        assert executor.supported_tasks == ("generate",)
+        executor.check_health()
+        executor.execute_dummy_batch()
+        executor.reset_mm_cache()
+        executor.reset_encoder_cache()
+        assert llm.reset_prefix_cache()
+        with pytest.raises(NotImplementedError):
+            executor.reinitialize_distributed(None)
+        assert small.errors_of(llm, model).max() < small.TOLERANCE
+
+    def test_a_trace_shows_our_kernels(self, llm, traces):
+        llm.start_profile()
+        generate(llm, [[5, 6]], 2)
+        llm.stop_profile()
+        found = [gzip.decompress(path.read_bytes()) for path in traces.glob("*rank*.json.gz")]
+        assert len(found) == 2
+        for trace in found:
+            assert b"cpu_backend::matmul" in trace and b"cpu_backend::reduce_ranks" in trace
+
+    def test_all_ranks_sleep_and_wake(self, llm, model):
+        llm.sleep(1)
+        assert llm.llm_engine.is_sleeping()
+        llm.wake_up()
+        assert small.errors_of(llm, model).max() < small.TOLERANCE
+
+    def test_shards_are_saved(self, executor, model, shards):
+        executor.save_sharded_state(str(shards))
+        shutil.copy(f"{model}/config.json", shards)
+        assert len(list(shards.glob("*.safetensors"))) == 2
+
+    def test_a_call_times_out(self, executor):
+        """Last, since its late answer would be taken for the next call's."""
+        with pytest.raises(TimeoutError):
+            executor.collective_rpc(rank_after, 0.1, (1,))
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return tmp_path_factory.mktemp("shards")
+
+
+def test_the_saved_shards_load_back(shards, model):
+    if not any(shards.iterdir()):
+        pytest.skip("test_shards_are_saved has not run")
+    with engine(str(shards), **TWO, load_format="sharded_state") as llm:
+        assert small.errors_of(llm, model).max() < small.TOLERANCE
+
+
+def test_a_prompt_goes_through_a_file_backed_connector(model, tmp_path):
+    transfer = KVTransferConfig(
+        kv_connector="ExampleConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
+    )
+    prompt, options = (
+        small.PROMPTS[-1],
+        {"skip_tokenizer_init": True, "enable_prefix_caching": False},
+    )
+    with engine(model, **options, kv_transfer_config=transfer) as llm:
+        assert llm.collective_rpc("get_kv_connector_handshake_metadata") == [None]
+        (stored,) = generate(llm, [prompt])
+        files = sorted(tmp_path.glob("*/*.safetensors"))
+        assert len(files) == 2
+        (loaded,) = generate(llm, [prompt])
+        shutil.copy(*files)
+        (misled,) = generate(llm, [prompt])
+    assert loaded.tokens == stored.tokens
+    assert loaded.logprobs == pytest.approx(stored.logprobs, abs=1e-4)
+    assert misled.logprobs != pytest.approx(stored.logprobs, abs=1e-2), "the files were not read"
