@@ -1,6 +1,8 @@
 """How weights get from a checkpoint into memory, and what is said of a bad checkpoint."""
 
 import importlib
+import re
+from collections import defaultdict
 
 import psutil
 import pytest
@@ -74,10 +76,14 @@ def test_a_quantized_model_is_transformers_on_rounded_weights(tmp_path, capfd, b
 
     def round_weights(weights):
         zero(weights)
-        for name, weight in weights.items():
-            if weight.ndim == 2:
-                packed = linear.pack(weight, bits if "layers" in name else 8)
-                weights[name] = linear.embedding(torch.arange(len(weight)), packed, weight.dtype)
+        fused = defaultdict(list)  # vLLM joins these, and input scales belong to a whole matrix.
+        for name in (name for name, weight in weights.items() if weight.ndim == 2):
+            fused[re.sub(r"\b[kv]_proj", "q_proj", name.replace("up_", "gate_"))].append(name)
+        for first, names in fused.items():
+            parts = [weights[name] for name in names]
+            packed = linear.pack(torch.cat(parts), bits if "layers" in first else 8)
+            rounded = linear.unpack(packed, torch.float32).split([len(part) for part in parts])
+            weights.update(zip(names, map(torch.clone, rounded), strict=True))
 
     model = edited_model(tmp_path / "plain", zero, intermediate_size=203)
     rounded = edited_model(tmp_path / "rounded", round_weights, intermediate_size=203)
