@@ -64,7 +64,8 @@ def test_the_default_loader_still_has_no_hook_before_it_reads():
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     assert "current_platform" not in inspect.getsource(DefaultModelLoader.load_weights)
-    assert not [name for name in dir(Platform) if "loader" in name]
+    per_parameter = {"make_synced_weight_loader", "use_sync_weight_loader"}
+    assert {name for name in dir(Platform) if "loader" in name} <= per_parameter
 
 
 def test_vllm_still_names_gloo_itself_for_each_group():
