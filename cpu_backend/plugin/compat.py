@@ -9,8 +9,10 @@ import functools
 import importlib.metadata
 import inspect
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -54,6 +56,7 @@ def install() -> None:
     _limit_default_step()
     _modest_queues()
     _nameless_queues()
+    _lock_within_the_process()
     if vllm_release() == (0, 34):
         _bound_token_ids()
     else:
@@ -105,6 +108,7 @@ def _modest_queues() -> None:
     vLLM's take up to 240 MiB of /dev/shm each, and their readers spin for a second after every
     message, on the cores that compute. Neither has a setting. Larger messages go by socket.
     """
+    import zmq
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue, SpinCondition
 
     make_queue = MessageQueue.__init__
@@ -116,7 +120,22 @@ def _modest_queues() -> None:
         make_queue(*call.args, **call.kwargs)
 
     MessageQueue.__init__ = make_small_queue
-    SpinCondition.__init__ = functools.partialmethod(SpinCondition.__init__, busy_loop_s=0)
+
+    class Lossless(zmq.Socket):
+        """With these options a wake-up may be dropped, and a reader then sleeps for 5 s."""
+
+        def setsockopt(self, option: int, value: Any) -> None:  # type: ignore[override]
+            if option not in (zmq.SNDHWM, zmq.CONFLATE):
+                self.set(option, value)
+
+    make_condition = SpinCondition.__init__
+
+    @functools.wraps(make_condition)
+    def make_sleeper(condition: Any, is_reader: bool, context: Any, notify_address: str) -> None:
+        sockets = SimpleNamespace(socket=functools.partial(context.socket, socket_class=Lossless))
+        make_condition(condition, is_reader, sockets, notify_address, busy_loop_s=0)
+
+    SpinCondition.__init__ = make_sleeper
 
 
 def _nameless_queues() -> None:
@@ -133,6 +152,13 @@ def _nameless_queues() -> None:
             queue.buffer.shared_memory.unlink()
 
     MessageQueue.wait_until_ready = wait_and_unlink
+
+
+def _lock_within_the_process() -> None:
+    """vLLM gives even a lone rank a lock between processes, which is a file in /dev/shm."""
+    from vllm.v1.executor import uniproc_executor
+
+    uniproc_executor.Lock = threading.Lock
 
 
 def _fork_workers() -> None:

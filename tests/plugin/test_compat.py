@@ -99,6 +99,12 @@ def test_a_queue_still_keeps_its_file_until_it_is_collected():
     assert "unlink" not in inspect.getsource(MessageQueue)
 
 
+def test_a_lone_rank_still_gets_a_lock_between_processes():
+    from vllm.v1.executor import uniproc_executor
+
+    assert "from multiprocessing import Lock" in inspect.getsource(uniproc_executor)
+
+
 @pytest.mark.skipif(compat.vllm_release() == (0, 34), reason="0.34 does not ask")
 def test_vllm_still_spawns_after_a_question_about_gpus():
     from vllm.utils import system_utils

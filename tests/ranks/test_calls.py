@@ -6,6 +6,7 @@ import time
 from concurrent.futures import Future
 
 import pytest
+import zmq
 from vllm.config import KVTransferConfig
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
@@ -22,6 +23,19 @@ class OwnExecutor(MultiprocExecutor):
 def rank_after(worker, seconds):
     time.sleep(seconds)
     return worker.rank
+
+
+def count_polls_that_run_out(worker):
+    if not hasattr(worker, "empty_polls"):
+        worker.empty_polls, poll = [], zmq.Poller.poll
+
+        def watched(*args, **kwargs):
+            events = poll(*args, **kwargs)
+            worker.empty_polls += [] if events else [args]
+            return events
+
+        zmq.Poller.poll = watched
+    return len(worker.empty_polls)
 
 
 class TestTwoRanks:
@@ -49,6 +63,13 @@ class TestTwoRanks:
         pending = executor.collective_rpc(rank_after, args=(0.2,), non_block=True)
         assert isinstance(pending, Future)
         assert pending.result() == executor.collective_rpc(rank_after, 30, (0,)) == [0, 1]
+
+    def test_no_wake_up_is_lost(self, executor):
+        """A reader that misses one goes on only when its poll runs out."""
+        assert executor.collective_rpc(count_polls_that_run_out) == [0, 0]
+        for _ in range(500):
+            executor.check_health()
+        assert executor.collective_rpc(count_polls_that_run_out) == [0, 0]
 
     def test_housekeeping_leaves_the_answer_alone(self, llm, executor, model):
         assert executor.supported_tasks == ("generate",)
