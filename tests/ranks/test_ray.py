@@ -1,6 +1,7 @@
 """A Ray cluster of two hosts, started by the commands of docs/parallelism.md."""
 
 import json
+import secrets
 import subprocess
 import sys
 import time
@@ -19,7 +20,7 @@ from tests.ranks.support import assert_all_end
 pytestmark = pytest.mark.full
 
 PROGRAMS = Path(sys.executable).parent
-ENV = {"RAY_USAGE_STATS_ENABLED": "0", "no_proxy": "*"}
+ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": secrets.token_hex(), "no_proxy": "*"}
 # Runs on the head. It prints an answer, a line once a second request is under way, and its error.
 CLIENT = """
 import json, sys, time, openai
