@@ -41,7 +41,8 @@ def _decode(remote: ours.Remote, _: int) -> float:
 
 
 def measure(options: Namespace) -> dict[str, Any]:
-    model, rounds, rows = options.model or LARGE_MODEL, options.rounds, []
+    model, rounds = options.model or LARGE_MODEL, options.rounds
+    rows: list[dict[str, Any]] = []
     for weight_format in options.formats:
         flags = ours.FORMATS[weight_format]
         with ours.start(model, [*flags, *_FLAGS]) as two, ours.start(model, flags) as one:

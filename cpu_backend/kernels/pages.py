@@ -62,6 +62,7 @@ class Slabs:
             self._slab = weakref.ref(storage)
             self._next = int(slab.storage_offset())
             self._end = self._next + _SLAB
-        taken = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, self._next, (size,))
+        taken = torch.empty(0, dtype=torch.uint8, device="cpu")
+        taken.set_(storage, self._next, (size,), (1,))
         self._next += size + -size % _ALIGNMENT
         return taken

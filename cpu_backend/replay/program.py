@@ -73,7 +73,8 @@ class _ForeignRun:
     def __init__(self, op: ForeignOp, memory: _Memory) -> None:
         self.names = [op.function.name()]
         self._op, self._memory = op, memory
-        self._tokens, self._tensors = 0, ((), {}, ())
+        self._tokens = 0
+        self._tensors: Any = ((), {}, ())
 
     def run(self, tokens: int, seconds: Any = None) -> None:
         start = time.perf_counter()

@@ -77,6 +77,7 @@ def test_each_tensor_parallel_rank_finds_its_own_shard(tmp_path):
     _, cold = started(model, tmp_path, tensor_parallel_size=2)
     written = set((tmp_path / "store/entries").iterdir())
     _, warm = started(model, tmp_path, tensor_parallel_size=2)
-    assert len(written) == 2 and written == set((tmp_path / "store/entries").iterdir())
+    assert len(written) == 4, "each rank has its weights and its recorded steps"
+    assert written == set((tmp_path / "store/entries").iterdir())
     assert warm == cold
     assert errors(warm, reference_logprobs(model, warm)).max() < 1e-3

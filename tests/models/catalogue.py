@@ -76,7 +76,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "layer_types": ["mamba", "attention"],
         "attention_multiplier": 0.2,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
     "llama": {},
     "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 2, "chunk_size": 16},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},

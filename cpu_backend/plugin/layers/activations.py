@@ -45,8 +45,8 @@ def register() -> None:
 
 def bind(module: Any) -> None:
     """Move a module to our kernel, if it is an activation that we have."""
-    if kind := _gated_kind(module):
-        replace_forward(module, lambda x: pointwise.gated_activation(x, kind))
+    if gate := _gated_kind(module):
+        replace_forward(module, lambda x: pointwise.gated_activation(x, gate))
     elif kind := _plain_kind(module):
         replace_forward(module, lambda x: pointwise.activation(x, kind))
 

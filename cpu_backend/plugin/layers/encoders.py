@@ -32,7 +32,7 @@ def _attend(
         return otherwise(query, key, value, cu_seqlens)
     edges = torch.tensor([0, tokens]) if cu_seqlens is None else cu_seqlens
     starts = torch.arange(items)[:, None] * tokens + edges
-    heads = [x.reshape(items * tokens, -1, module.head_size) for x in (query, key, value)]
-    out = query.new_empty(heads[0].shape)
-    attention.encoder_attention(out, *heads, starts.flatten().int(), float(module.scale))
+    q, k, v = (x.reshape(items * tokens, -1, module.head_size) for x in (query, key, value))
+    out = query.new_empty(q.shape)
+    attention.encoder_attention(out, q, k, v, starts.flatten().int(), float(module.scale))
     return out.view(query.shape)

@@ -54,7 +54,7 @@ def register() -> None:
 
 def bind(module: Any) -> None:
     """Move a layer's router to our kernel. A model's own routing function stays in PyTorch."""
-    router = getattr(module, "router", None)
+    router: Any = getattr(module, "router", None)
     if type(router) is not CPURouter:
         return
     if router.custom_routing_function is not None and not router.use_grouped_topk:

@@ -12,7 +12,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
 from cpu_backend.kernels import attention, linear
-from cpu_backend.plugin.attention import PagedBackend
+from cpu_backend.plugin.attention import PagedBackend, PagedMetadata
 from cpu_backend.plugin.layers.binding import computes_like
 
 
@@ -69,7 +69,8 @@ def _attend(
     layers = get_forward_context().attn_metadata
     if layers is None:
         return query.new_zeros(output_shape)
-    step, cache, tokens = layers[module.layer_name], module.kv_cache[:, None], query.shape[0]
+    step: PagedMetadata = layers[module.layer_name]
+    cache, tokens = module.kv_cache[:, None], query.shape[0]
     if module.kv_sharing_target_layer_name is None:
         key = torch.cat((latent[:, None], rotary_key.view(tokens, 1, -1)), dim=-1)
         attention.write_kv(key, None, cache, step.slot_mapping[:tokens])

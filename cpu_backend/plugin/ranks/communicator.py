@@ -61,7 +61,8 @@ class Communicator(DeviceCommunicatorBase):
 
     def recv_tensor_dict(self, src: int) -> dict[str, Any]:
         length = int(self.recv(torch.Size([1]), torch.int64, src))
-        values, tensors = pickle.loads(self.recv(torch.Size([length]), torch.uint8, src).numpy())
+        header = self.recv(torch.Size([length]), torch.uint8, src)
+        values, tensors = pickle.loads(header.numpy().data)
         for key in tensors:
             shape, dtype = values[key]
             values[key] = self.recv(shape, dtype, src)

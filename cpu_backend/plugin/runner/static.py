@@ -89,7 +89,7 @@ def _metadata(runner: Any, inputs: Inputs) -> dict[str, PagedMetadata]:
     """What each layer's builder would make, but over whole buffers."""
     layers = runner.compilation_config.static_forward_context
     encoders = getattr(runner.model_state, "encoder_attn_groups", [])
-    metadata = {}
+    metadata: dict[str, PagedMetadata] = {}
     for group in (*(group for groups in runner.attn_groups for group in groups), *encoders):
         builder, number = group.get_metadata_builder(0), group.kv_cache_group_id
         kind = getattr(layers[group.layer_names[0]], "attn_type", AttentionType.DECODER)
