@@ -23,7 +23,7 @@ struct Dpbf16Tile {
       CB_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t offset = v / 2 * tile.panel_stride + k * kPanel + v % 2 * 2 * kLanes;
-        __builtin_prefetch(tile.next + offset);
+        fetch(tile.next + offset);
         weights[v] = load_as<__m512bh>(tile.w + offset);
       }
       CB_UNROLL

@@ -43,7 +43,7 @@ class IntegerProduct {
 
   // One run's share of a group.
   struct Weights {
-    CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run) {
+    CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run, bool busy) {
       const Group& group = Form::groups(panels.first + p * panels.bytes)[run / kRunsPerGroup];
       codes = group.codes + run % kRunsPerGroup * (Form::kRun / Form::kPerWord);
       CB_UNROLL
@@ -52,12 +52,11 @@ class IntegerProduct {
         zero[half] = tag_zero_steps(tags_of(group.tags, half));
       }
       // Near its end, a stream goes on in the same panel of the thread's next take.
-      const char* ahead = reinterpret_cast<const char*>(codes) + kStreamAhead;
+      const char* ahead = reinterpret_cast<const char*>(codes) + stream_ahead(busy);
       if (ahead >= panels.first + (p + 1) * panels.bytes)
         ahead += (panels.count - 1) * panels.bytes;
       CB_UNROLL
-      for (size_t line = 0; line < sizeof(Group) / kRunsPerGroup; line += 64)
-        __builtin_prefetch(ahead + line);
+      for (size_t line = 0; line < sizeof(Group) / kRunsPerGroup; line += 64) fetch(ahead + line);
     }
 
     CB_INLINE Vector unpack(int step, int half) const {
@@ -107,7 +106,7 @@ class IntegerProduct {
   static void few_rows(const Run* runs, const Panels panels, F (*sums)[2]) {
     for (int64_t run = 0; run < panels.runs; ++run, runs += Rows)
       for (int64_t p = 0; p < panels.count; ++p) {
-        const Weights weights(panels, p, run);
+        const Weights weights(panels, p, run, Form::kBits == 4 || Rows > 4);
         const auto source = [&](int step, int half) { return weights.unpack(step, half); };
         tile<Rows>(runs, weights, source, sums + p * Rows);
       }
@@ -133,7 +132,7 @@ class IntegerProduct {
     [[maybe_unused]] const UnitSession<Dot> session;
     for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
       for (int64_t p = 0; p < panels.count; ++p) {
-        const Weights weights(panels, p, run);
+        const Weights weights(panels, p, run, true);
         Vector unpacked[kSteps][2];
         CB_UNROLL
         for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);

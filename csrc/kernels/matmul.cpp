@@ -10,7 +10,7 @@ enum { kOut, kPrepared, kPacked, kBias };
 // Smaller takes, where a thread would otherwise have too few to end together with the others.
 constexpr int64_t kLeastTakesPerThread = 4;
 // And where the sums of many rows and wide panels would not stay in L1.
-constexpr size_t kMostSumBytes = 24 << 10;
+constexpr int64_t kMostSumBytes = 24 << 10;
 
 template <class Form>
 void multiply(RowBlock block, const char* first, int64_t panels, int64_t inputs, float* c) {
@@ -24,7 +24,8 @@ void multiply(RowBlock block, const char* first, int64_t panels, int64_t inputs,
       const T* w = reinterpret_cast<const T*>(first) + k * kPanel;
       const void* next = first + panels * panel_bytes;
       if (k + Form::kRun < inputs) next = w + Form::kRun * kPanel;
-      if (tile_panels(block.rows) > 1) next = reinterpret_cast<const char*>(w) + kStreamAhead;
+      if (tile_panels(block.rows) > 1)
+        next = reinterpret_cast<const char*>(w) + stream_ahead(false);
       const int64_t depth = Form::padded(std::min<int64_t>(Form::kRun, inputs - k));
       if constexpr (Form::Unit::kPresent)
         Form::Unit::multiply(block.rows, panels, runs->values, Form::kRun, w,
@@ -70,8 +71,9 @@ const Register matmul({"matmul", 1 << kOut, 0, check, run, nullptr});
 }  // namespace
 
 int64_t panels_per_take(int64_t panels, int64_t rows, int threads) {
-  const bool many = std::min(rows, kRowBlock) * kSumWidth * sizeof(float) > kMostSumBytes;
-  return std::clamp<int64_t>(panels / (threads * kLeastTakesPerThread), 1, many ? 1 : kMostPanels);
+  const int64_t fitting = kMostSumBytes / (std::clamp<int64_t>(rows, 1, kRowBlock) * kPanel * 4);
+  return std::clamp<int64_t>(panels / (threads * kLeastTakesPerThread), 1,
+                             std::min(fitting, kMostPanels));
 }
 
 void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, int64_t first,

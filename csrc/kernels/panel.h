@@ -31,6 +31,9 @@ constexpr int panel_slot(int output) {
   return std::is_same_v<T, BF16> ? output % kLanes * 2 + ((output / kLanes) ^ kSwapped) : output;
 }
 
+// Into L2. A line on its way to L1 holds one of the few buffers that the loads need too.
+CB_INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 // Memory to fetch while a tile computes: `step` more bytes for each input.
 struct Prefetch {
   const char* next;
@@ -71,7 +74,7 @@ void multiply_tile(const float* a, int64_t a_stride, const T* w, int64_t panel_s
   const T* const whole_lines = w + depth / kInputsPerLine * kInputsPerLine * kPanel;
   for (; w != whole_lines; w += kInputsPerLine * kPanel, a += kInputsPerLine) {
     CB_UNROLL
-    for (int p = 0; p < Panels; ++p) __builtin_prefetch(ahead.next + p * panel_stride * sizeof(T));
+    for (int p = 0; p < Panels; ++p) fetch(ahead.next + p * panel_stride * sizeof(T));
     ahead.next += kInputsPerLine * ahead.step;
     CB_UNROLL
     for (int k = 0; k < kInputsPerLine; ++k) one_input(k);

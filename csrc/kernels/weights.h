@@ -15,8 +15,9 @@ constexpr int64_t kRowBlock = 96;
 // A thread takes up to this many panels at a time, and reads them side by side. A core's own
 // prefetchers fetch a third more from four streams than from one, and no more from eight.
 constexpr int64_t kMostPanels = 4;
-// With those doing the work, prefetching further into a stream than this only evicts it from L1.
-constexpr int64_t kStreamAhead = std::max(512, 64 * kLanes);
+// How far into a stream to fetch. Zen 3 loses speed beyond 512 bytes. Zen 4 gains up to 1 KiB, and
+// up to 2 KiB where it is `busy` with arithmetic between its reads.
+constexpr int64_t stream_ahead(bool busy) { return kLanes < 16 ? 512 : busy ? 2048 : 1024; }
 
 // A float panel is [input][kPanel].
 template <class T>
