@@ -14,6 +14,7 @@ from benchmarks import (
     experts,
     load,
     mapping,
+    neighbour,
     ours,
     overlap,
     ranks,
@@ -38,6 +39,7 @@ MEASUREMENTS = {
     "overlap": (overlap, contest.render, ["4-bit"]),
     "embedding": (embedding, contest.render, ["16-bit"]),
     "experts": (experts, contest.render, ["16-bit"]),
+    "neighbour": (neighbour, contest.render, ["4-bit"]),
 }
 
 
@@ -58,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add = {name: command.add_argument for name, command in commands.choices.items()}
     cases = list(dict.fromkeys(target.case for target in TARGETS))
     add["speed"]("--cases", nargs="+", choices=cases, default=cases)
-    for name in ("speed", "ranks", "overlap", "embedding", "experts"):
+    for name in ("speed", "ranks", "overlap", "embedding", "experts", "neighbour"):
         add[name]("--rounds", type=positive, default=5)
     add["overlap"]("--delay", type=positive, default=5, help="milliseconds, in each direction")
     add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")

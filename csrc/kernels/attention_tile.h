@@ -11,7 +11,7 @@ namespace cb {
 // Each key is read once for this many rows, whose queries, scores and sums fit in L1 or L2.
 constexpr int kTileQueries = 48;
 // Keys are taken this many at a time at most, and never across the edge of a block.
-constexpr int kSpan = 64;
+constexpr int64_t kSpan = 64;
 
 // A row's softmax so far: `total` is the sum of exp(score - peak).
 struct Softmax {

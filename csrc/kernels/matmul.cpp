@@ -31,8 +31,8 @@ void multiply(RowBlock block, const char* first, int64_t panels, int64_t inputs,
         Form::Unit::multiply(block.rows, panels, runs->values, Form::kRun, w,
                              panel_bytes / sizeof(T), depth, c, kSumWidth, k > 0, next);
       else
-        multiply_panels(block.rows, panels, runs->values, Form::kRun, w, panel_bytes / sizeof(T),
-                        depth, c, kSumWidth, k > 0, next);
+        multiply_panels(block.rows, panels, runs->values, kConstant<Form::kRun>, w,
+                        panel_bytes / sizeof(T), depth, c, kSumWidth, k > 0, next);
     }
   }
 }

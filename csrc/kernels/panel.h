@@ -42,9 +42,10 @@ struct Prefetch {
 
 // c[Rows][Panels * kPanel] (+)= a[Rows][depth] x panels. Every output is one chain of FMAs in the
 // order of the inputs, so its value does not depend on the tile that it fell into.
-template <int Rows, int Panels, class T>
-void multiply_tile(const float* a, int64_t a_stride, const T* w, int64_t panel_stride,
-                   int64_t depth, float* c, int64_t c_stride, bool add, Prefetch ahead) {
+// A Stride that is a compile-time constant saves a register for each row.
+template <int Rows, int Panels, class T, class Stride>
+void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_stride, int64_t depth,
+                   float* c, int64_t c_stride, bool add, Prefetch ahead) {
   F sums[Rows][2 * Panels];
   CB_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -94,6 +95,9 @@ CB_INLINE void with_constant(int64_t count, Body&& body) {
   if constexpr (Most > 1) with_constant<Most - 1>(count, body);
 }
 
+template <int64_t N>
+constexpr std::integral_constant<int64_t, N> kConstant;
+
 // Few rows are too few chains to hide the latency of an FMA, so such tiles span more panels.
 constexpr int tile_panels(int64_t rows) {
   return rows == 1 ? 4 : 2 * rows <= kFloatTileRows ? 2 : 1;
@@ -101,8 +105,8 @@ constexpr int tile_panels(int64_t rows) {
 
 // The same product for any number of rows and panels. Meanwhile it fetches as many bytes as it
 // reads of `w`, from `next` on and laid out alike, spread evenly over the time that it takes.
-template <class T>
-CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, int64_t a_stride,
+template <class T, class Stride>
+CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, Stride a_stride,
                                const T* w, int64_t panel_stride, int64_t depth, float* c,
                                int64_t c_stride, bool add, const void* next) {
   const int tiles = ceil_div(rows, kFloatTileRows);

@@ -15,9 +15,9 @@ constexpr int64_t kRowBlock = 96;
 // A thread takes up to this many panels at a time, and reads them side by side. A core's own
 // prefetchers fetch a third more from four streams than from one, and no more from eight.
 constexpr int64_t kMostPanels = 4;
-// How far into a stream to fetch. Zen 3 loses speed beyond 512 bytes. Zen 4 gains up to 1 KiB, and
-// up to 2 KiB where it is `busy` with arithmetic between its reads.
-constexpr int64_t stream_ahead(bool busy) { return kLanes < 16 ? 512 : busy ? 2048 : 1024; }
+// How far into a stream to fetch. Further only crowds out the core's own prefetches, unless it is
+// `busy` with arithmetic between its reads. Timed on Zen 3 and 4.
+constexpr int64_t stream_ahead(bool busy) { return std::max(512, 64 * kLanes) << busy; }
 
 // A float panel is [input][kPanel].
 template <class T>
