@@ -88,7 +88,7 @@ use_vllm() {
   "$PYTHON" "$ROOT/csrc/build.py" >&2
   [[ -n $set ]] || set=$(default_vllm_set)
   version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/$set.txt")
-  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 minutes" \
+  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 to 9 minutes" \
     -r "requirements/$set.txt" -r requirements/test.txt --editable .
   export VIRTUAL_ENV=$VENVS/vllm-$version
   export PATH=$VIRTUAL_ENV/bin:$PATH
