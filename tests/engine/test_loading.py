@@ -80,6 +80,7 @@ def test_a_quantized_model_is_transformers_on_rounded_weights(tmp_path, capfd, b
         for name in (name for name, weight in weights.items() if weight.ndim == 2):
             fused[re.sub(r"\b[kv]_proj", "q_proj", name.replace("up_", "gate_"))].append(name)
         for first, names in fused.items():
+            names.sort(key=lambda name: (name != first, name))
             parts = [weights[name] for name in names]
             packed = linear.pack(torch.cat(parts), bits if "layers" in first else 8)
             rounded = linear.unpack(packed, torch.float32).split([len(part) for part in parts])
