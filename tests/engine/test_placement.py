@@ -186,7 +186,7 @@ def only_config(directory, tiny, **changes):
 @pytest.mark.compat
 def test_the_default_step_shrinks_for_a_slow_model(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    slow = only_config(tmp_path, tiny, hidden_size=2048, intermediate_size=100_000)
+    slow = only_config(tmp_path, tiny, hidden_size=2048, intermediate_size=400_000)
     options = {"load_format": "dummy", "quantization": "cpu_int4"}
     assert configure(tiny).scheduler_config.max_num_batched_tokens >= 2048
     for seqs, expected in [(None, (64, 64)), (100, (100, 100))]:
