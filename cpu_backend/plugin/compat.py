@@ -5,6 +5,7 @@ once it is needless. vLLM is imported late, so that a wrong version is refused b
 an import.
 """
 
+import dataclasses
 import functools
 import importlib.metadata
 import inspect
@@ -47,6 +48,17 @@ def require_supported_vllm() -> None:
 def masked_token_ids(model_config: Any) -> list[int]:
     """The tokens that are never sampled. vLLM 0.34 has no such option."""
     return getattr(model_config, "masked_token_ids", None) or []
+
+
+def keep_states_only_at_step_ends(layer: Any) -> None:
+    """Say so of a recurrent layer, so that the scheduler ends steps where blocks do."""
+    if vllm_release() > (0, 34):
+        layer.get_cache_checkpoint_alignment = lambda: None
+        return
+    describe = layer.get_kv_cache_spec
+    layer.get_kv_cache_spec = lambda config: dataclasses.replace(
+        describe(config), num_prefill_checkpoint_blocks=0, prefill_checkpoint_alignment=None
+    )
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 from vllm.config import LoadConfig
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
@@ -50,11 +51,12 @@ class Packer:
                 self._total += weight.numel()
             return matrices[id(weight)]
 
+        absorbed = {each.kv_b_proj for each in model.modules() if isinstance(each, MLAAttention)}
         layer: Any
         for name, layer in model.named_modules():
             method = getattr(layer, "quant_method", None)
             if type(method) is UnquantizedLinearMethod:
-                if layer.weight.ndim != 2 or getattr(layer, "is_mla_kv_b_proj", False):
+                if layer.weight.ndim != 2 or layer in absorbed:
                     layer.quant_method = UnpackedLinearMethod()
                     continue
                 routes = not set(name.split(".")).isdisjoint(_ROUTERS)
