@@ -29,9 +29,10 @@ def count_polls_that_run_out(worker):
     if not hasattr(worker, "empty_polls"):
         worker.empty_polls, poll = [], zmq.Poller.poll
 
-        def watched(*args, **kwargs):
-            events = poll(*args, **kwargs)
-            worker.empty_polls += [] if events else [args]
+        def watched(poller, timeout=None):
+            events = poll(poller, timeout)
+            if timeout and not events:  # Now and then, a reader also looks without waiting.
+                worker.empty_polls.append(timeout)
             return events
 
         zmq.Poller.poll = watched
