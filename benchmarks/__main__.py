@@ -9,16 +9,22 @@ from pathlib import Path
 from benchmarks import (
     accuracy,
     chart,
+    checkpoints,
     contest,
     embedding,
     experts,
+    kv_cache,
+    latency,
     load,
     mapping,
     neighbour,
     ours,
     overlap,
     ranks,
+    scaling,
     serving,
+    soak,
+    speculation,
     speed,
     speed_report,
     start,
@@ -40,6 +46,12 @@ MEASUREMENTS = {
     "embedding": (embedding, contest.render, ["16-bit"]),
     "experts": (experts, contest.render, ["16-bit"]),
     "neighbour": (neighbour, contest.render, ["4-bit"]),
+    "checkpoints": (checkpoints, contest.render, ["4-bit"]),
+    "kv-cache": (kv_cache, contest.render, ["16-bit"]),
+    "speculation": (speculation, speculation.render, ["16-bit"]),
+    "soak": (soak, soak.render, ["8-bit"]),
+    "scaling": (scaling, scaling.render, ["8-bit"]),
+    "latency": (latency, latency.render, ["4-bit"]),
 }
 
 
@@ -60,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add = {name: command.add_argument for name, command in commands.choices.items()}
     cases = list(dict.fromkeys(target.case for target in TARGETS))
     add["speed"]("--cases", nargs="+", choices=cases, default=cases)
-    for name in ("speed", "ranks", "overlap", "embedding", "experts", "neighbour"):
+    contests = [name for name, (_, render, _) in MEASUREMENTS.items() if render is contest.render]
+    for name in ("speed", *contests):
         add[name]("--rounds", type=positive, default=5)
     add["overlap"]("--delay", type=positive, default=5, help="milliseconds, in each direction")
     add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")
@@ -69,6 +82,17 @@ def _parser() -> argparse.ArgumentParser:
     add["serving"]("--rounds", type=positive, default=3)
     add["serving"]("--waves", type=positive, default=1, help="multiply the number of requests")
     add["mapping"]("--rounds", type=positive, default=15)
+    add["checkpoints"](
+        "--schemes", nargs="+", default=checkpoints.SCHEMES, help="see publishing.py"
+    )
+    add["checkpoints"]("--cases", nargs="+", choices=cases[:3], default=cases[:3])
+    add["checkpoints"]("--no-accuracy", dest="accuracy", action="store_false")
+    add["kv-cache"]("--dtypes", nargs="+", choices=kv_cache.DTYPES, default=kv_cache.DTYPES)
+    add["soak"]("--minutes", type=positive, default=20)
+    add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")
+    methods = list(speculation.METHODS)
+    add["speculation"]("--methods", nargs="+", choices=methods, default=methods)
+    add["speculation"]("--prompts", type=Path, default=speculation.PROMPTS)
     drawing = commands.add_parser("chart", help=chart.__doc__)
     drawing.add_argument("report", type=Path, help="from `speed --json`")
     drawing.add_argument("picture", type=_output, help="a .svg or .png file")

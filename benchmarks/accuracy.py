@@ -30,6 +30,7 @@ TEXT_ID = hashlib.sha256(TEXT.encode()).hexdigest()[:8]
 CHUNKS, CHUNK_TOKENS = 4, 512
 # As llama-perplexity does: the predictions made at these positions of each chunk.
 SCORED = range(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)
+FLAGS = ("--max-logprobs", "-1")
 
 # The most KL and bytes allowed for the large model.
 LIMITS = {"8-bit": (0.004, 1.82e9), "4-bit": (0.097, 1.06e9)}
@@ -76,6 +77,11 @@ def _logprobs(engine: Engine, tokens: list[int]) -> np.ndarray:
     return rows
 
 
+def predictions(remote: ours.Remote, expected: dict[str, np.ndarray]) -> np.ndarray:
+    """From an engine that was started with FLAGS, for the tokens of a `reference`."""
+    return np.stack([remote.call(_logprobs, ids) for ids in expected["tokens"].tolist()])
+
+
 def _peer(model: str, kind: str) -> dict[str, Any]:
     """llama.cpp's own measurement on the same text, against its F16."""
     text, base = cached(model, f"{TEXT_ID}.txt"), cached(model, f"{TEXT_ID}.kld")
@@ -102,9 +108,9 @@ def measure(options: Namespace) -> dict[str, Any]:
     expected = reference(model)
     rows = []
     for weight_format in options.formats:
-        flags = ("--max-logprobs", "-1", f"--tensor-parallel-size={options.ranks}")
+        flags = (*FLAGS, f"--tensor-parallel-size={options.ranks}")
         with ours.start(model, (*ours.FORMATS[weight_format], *flags)) as remote:
-            actual = np.stack([remote.call(_logprobs, ids) for ids in expected["tokens"].tolist()])
+            actual = predictions(remote, expected)
             held = remote.call(Engine.weights).held_bytes
         kl = divergences(expected["logprobs"], actual)
         compared = options.peer and weight_format in LIMITS

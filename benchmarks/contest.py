@@ -10,7 +10,9 @@ from cpu_backend.cli.bench_table import spread, table
 Side = Callable[[int], float]
 
 
-def hold(case: str, target: float, rounds: int, subject: Side, baseline: Side) -> dict[str, Any]:
+def hold(
+    case: str, target: float | None, rounds: int, subject: Side, baseline: Side
+) -> dict[str, Any]:
     """Each side is told the round's number. Round 0 is a warm-up, and does not count."""
     row: dict[str, Any] = {"subject": [], "baseline": []}
     for number in range(rounds + 1):
@@ -26,7 +28,12 @@ def render(report: dict[str, Any]) -> str:
     def cells(row: dict[str, Any]) -> list[str]:
         ratio = median(row["subject"]) / median(row["baseline"])
         figures = [spread(row["subject"]), spread(row["baseline"]), f"{ratio:.2f}"]
-        return [row["case"], *figures, str(row["target"]), verdict(ratio >= row["target"])]
+        target = row["target"]
+        return [
+            row["case"],
+            *figures,
+            *([str(target), verdict(ratio >= target)] if target else ["", ""]),
+        ]
 
     header = ["unit and case: baseline", "measured", "baseline", "ratio", "target", ""]
     notes = [row["note"] for row in report["rows"] if "note" in row]

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from typing import Any
 
+import openai
+import psutil
+
 from benchmarks.machine import COMMANDS
 from benchmarks.workspace import BenchmarkError
 
@@ -30,6 +33,20 @@ class Server:
             if response.status != 200:
                 raise BenchmarkError(f"{path} failed with {response.status}: {response.read()!r}")
             return json.load(response)
+
+    def get(self, path: str) -> str:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=START_SECONDS)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
+    def client(self) -> openai.OpenAI:
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        url = f"http://127.0.0.1:{self.port}/v1"
+        return openai.OpenAI(base_url=url, api_key="unused", http_client=direct, max_retries=0)
+
+    def resident_bytes(self) -> int:
+        head = psutil.Process(self.pid)
+        return sum(each.memory_info().rss for each in (head, *head.children(recursive=True)))
 
 
 @contextmanager

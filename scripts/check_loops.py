@@ -29,7 +29,11 @@ class Architecture:
 
 
 def integers(instruction: str, least: int, widths: Sequence[int] = (4, 8)) -> list[Tile]:
-    return [Tile(f"IntegerFormat<{bits}", instruction, least) for bits in widths]
+    return [
+        Tile(f"{kind}Format<{bits}", instruction, least)
+        for kind in ("Integer", "Grid")
+        for bits in widths
+    ]
 
 
 FLOATS = "multiply_tile"

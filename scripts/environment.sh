@@ -30,6 +30,22 @@ forget_half_installed() {
   done
 }
 
+# The GPU packages are half of an environment and seldom change, so a new environment starts with
+# hard links to another's. pip replaces those that it wants in another version.
+borrow_gpu_packages() {
+  local own other record
+  own=$(echo "$1"/lib/python*/site-packages)
+  for other in "$VENVS"/vllm-*; do
+    [[ $1 == "$VENVS"/vllm-* && -e $other/installed && ! -e $own/nvidia ]] || continue
+    other=$other${own#"$1"}
+    cp -al "$other"/{nvidia,triton} "$own" 2>/dev/null || continue
+    # pip believes the records, so they come last.
+    grep -lE '^(nvidia|triton)/' "$other"/*.dist-info/RECORD | while read -r record; do
+      cp -al "${record%/RECORD}" "$own"
+    done
+  done
+}
+
 # provide NAME WHAT PIP_ARGUMENTS...: installs into $VENVS/NAME, unless that is already done.
 provide() (
   local venv=$VENVS/$1 what=$2 wanted
@@ -47,6 +63,7 @@ provide() (
   rm -f "$venv/installed"
   forget_half_installed "$venv"
   make_venv "$venv"
+  borrow_gpu_packages "$venv"
   "$venv/bin/python" -m pip install "$@" 2>&1 | tee "$venv.log" | show_progress ||
     { tail -n 25 "$venv.log" >&2 && die "pip failed; its whole output is in $venv.log."; }
   echo "$wanted" >"$venv/installed"

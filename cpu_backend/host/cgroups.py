@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from cpu_backend.host.machine import Memory
-from cpu_backend.host.sysroot import Sysroot
+from cpu_backend.host.sysroot import Sysroot, number_in
 
 # v1 spells "no limit" as the largest multiple of the page size.
 _UNLIMITED = 2**62
@@ -109,8 +109,8 @@ def _quota(root: Sysroot, group: str) -> float | None:
         root.text(f"{group}/cpu.cfs_quota_us"),
         root.text(f"{group}/cpu.cfs_period_us"),
     ]
-    period = int(words[1]) if len(words) > 1 and words[1].isdigit() else 0
-    return int(words[0]) / (period or 100_000) if words[0].isdigit() else None
+    quota, period = map(number_in, [*words, ""][:2])
+    return quota and quota / (period or 100_000)
 
 
 def _memory(root: Sysroot, group: str) -> Memory | None:

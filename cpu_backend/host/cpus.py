@@ -17,7 +17,7 @@ def read_online(root: Sysroot, cpuinfo: str) -> frozenset[int]:
     listed = root.ids(f"{_CPUS}/online")
     present = frozenset(root.numbered(_CPUS, "cpu"))
     if not present:
-        named = re.findall(r"^processor\s*:?\s*(\d+)", cpuinfo, re.MULTILINE)
+        named = re.findall(r"^processor\s*:?\s*([0-9]{1,5})\b", cpuinfo, re.MULTILINE)
         return listed or frozenset(map(int, named))
     candidates = present & listed or present
     # A CPU loses its topology when it goes offline, but a sandbox may show none for any.
@@ -53,7 +53,9 @@ def _siblings_in_cpuinfo(cpuinfo: str) -> dict[int, set[int]]:
     """x86 names each CPU's core in /proc too, which helps in sandboxes that hide /sys."""
     cores: dict[tuple[str, str], set[int]] = {}
     for block in cpuinfo.split("\n\n"):
-        fields = dict(re.findall(r"^(processor|physical id|core id)\s*: (\d+)", block, re.M))
+        fields = dict(
+            re.findall(r"^(processor|physical id|core id)\s*: ([0-9]{1,9})\b", block, re.M)
+        )
         if len(fields) == 3:
             core = cores.setdefault((fields["physical id"], fields["core id"]), set())
             core.add(int(fields["processor"]))

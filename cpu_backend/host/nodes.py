@@ -1,7 +1,7 @@
 """NUMA nodes and their memory."""
 
 from cpu_backend.host.machine import Memory, Node
-from cpu_backend.host.sysroot import Sysroot
+from cpu_backend.host.sysroot import Sysroot, number_in
 
 _NODES = "sys/devices/system/node"
 
@@ -18,7 +18,7 @@ def read_nodes(root: Sysroot, online: frozenset[int]) -> tuple[Node, ...]:
         if memory is None and with_memory and node not in with_memory:
             memory = Memory(0, 0)
         # The row has one column for each node in order, whatever gaps their ids have.
-        row = [int(word) for word in root.text(f"{directory}/distance").split() if word.isdigit()]
+        row = [n for word in root.text(f"{directory}/distance").split() if (n := number_in(word))]
         distances = dict(zip(ids, row, strict=True)) if len(row) == len(ids) else {}
         nodes.append(Node(node, tuple(sorted(cpus & online)), memory, distances))
     return tuple(nodes)

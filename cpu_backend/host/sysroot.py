@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cpu_backend.host.idlist import parse_ids, parse_mask
 
-_COUNTER = re.compile(r"^(?:Node \d+ +)?([\w()]+):? +(\d+)( kB)?\s*$", re.MULTILINE)
+_COUNTER = re.compile(r"^(?:Node \d+ +)?([\w()]+):? +([0-9]{1,20})( kB)?\s*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,11 @@ class Sysroot:
         try:
             with self._resolve(name).open(errors="replace") as file:
                 return file.read(limit).strip("\0 \t\n")
-        except OSError:
+        except (OSError, ValueError):  # A name that was read from a file may hold a NUL.
             return ""
 
     def number(self, name: str) -> int | None:
-        try:
-            return int(self.text(name))
-        except ValueError:
-            return None
+        return number_in(self.text(name))
 
     def ids(self, *names: str) -> frozenset[int]:
         """The ids in the first of these list files that has any."""
@@ -64,6 +61,11 @@ class Sysroot:
 
     def _resolve(self, name: str) -> Path:
         return self.path / name.lstrip("/")
+
+
+def number_in(text: str) -> int | None:
+    """None for anything but a count that a kernel could have printed."""
+    return int(text) if re.fullmatch("[0-9]{1,20}", text) else None
 
 
 def ids_in(text: str) -> frozenset[int]:

@@ -2,7 +2,8 @@
 
 The cache is [blocks, KV heads, block size, key size + value size]. What lies inside the page of one
 block and head is private to the kernels (csrc/kernels/kv_cache.h). A latent cache is only as wide
-as its keys, and a value is the start of its key.
+as its keys, and a value is the start of its key. A cache of bytes is SCALE_BYTES wider, and
+its `code` is one of CODES.
 """
 
 import torch
@@ -13,15 +14,21 @@ from cpu_backend.kernels.registration import torch_op, with_unit_stride
 
 BLOCK_MULTIPLE = 32
 MAX_HEAD_SIZE = 576
+SCALE_BYTES = 4
+CODES = {"e4m3": 0, "e5m2": 1, "int8": 2}
 
 
 @torch_op("write_kv", mutates=("cache",))
 def write_kv(
-    key: torch.Tensor, value: torch.Tensor | None, cache: torch.Tensor, slots: torch.Tensor
+    key: torch.Tensor,
+    value: torch.Tensor | None,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    code: int = 0,
 ) -> None:
     """Stores key and value [tokens, KV heads, head size]. A negative slot skips its token."""
     value = None if value is None else with_unit_stride(value)
-    native.launch(Op("write_kv", (with_unit_stride(key), value, slots, cache)))
+    native.launch(Op("write_kv", (with_unit_stride(key), value, slots, cache), (code,)))
 
 
 @torch_op("paged_attention", mutates=("out",))
@@ -39,6 +46,7 @@ def paged_attention(
     sinks: torch.Tensor | None = None,
     ahead: torch.Tensor | None = None,
     cross: bool = False,
+    code: int = 0,
 ) -> None:
     """Attends from query [tokens, heads, head size], whose own keys are already in the cache.
 
@@ -49,7 +57,7 @@ def paged_attention(
     """
     tensors = (out, with_unit_stride(query), cache, block_table, query_starts, seq_lens)
     native.launch(
-        Op("attention", (*tensors, alibi, sinks, ahead), (window, cross), (scale, soft_cap))
+        Op("attention", (*tensors, alibi, sinks, ahead), (window, cross, code), (scale, soft_cap))
     )
 
 

@@ -2,40 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 
 import torch
 
 from cpu_backend.kernels import native, pages
+from cpu_backend.kernels.formats import Format
 from cpu_backend.kernels.native import Op
 from cpu_backend.kernels.registration import torch_op, with_unit_stride
 
 _slabs = pages.Slabs()
 _STACK_ALIGNMENT = 128
-
-
-class Format(IntEnum):
-    """How the weights are stored. csrc/kernels/weights.h has the layouts."""
-
-    FLOAT32 = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
-    INT8 = 3
-    INT4 = 4
-
-    @classmethod
-    def of(cls, dtype: torch.dtype, bits: int | None) -> "Format":
-        name = str(dtype).removeprefix("torch.").upper()
-        if not dtype.is_floating_point or name not in cls.__members__:
-            raise ValueError(f"weights must be float32, bfloat16 or float16, not {dtype}")
-        if bits not in (None, 8, 4):
-            raise ValueError(f"weights can be quantized to 8 or 4 bits, not {bits}")
-        return cls[name if bits is None else f"INT{bits}"]
-
-    @property
-    def is_quantized(self) -> bool:
-        return self >= Format.INT8
 
 
 @dataclass(frozen=True)
@@ -53,9 +30,13 @@ class PackedWeight:
         return cls(data, form, shape[-2], shape[-1], *shape[:-2])
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return *filter(None, [self.stacked]), self.outputs, self.inputs
+
+    @property
     def matrix(self) -> tuple[int, int, int]:
         """What the ints of every op on it start with."""
-        return int(self.format), self.outputs, self.inputs
+        return self.format.word, self.outputs, self.inputs
 
     def stack(self) -> torch.Tensor:
         """The bytes of each matrix."""
@@ -63,7 +44,15 @@ class PackedWeight:
 
 
 def packed_bytes(outputs: int, inputs: int, dtype: torch.dtype, bits: int | None = None) -> int:
-    return _sizes(native.variant(), Format.of(dtype, bits), outputs, inputs)[0]
+    return _sizes(native.variant(), Format.of(dtype, bits).word, outputs, inputs)[0]
+
+
+def allocate(form: Format, shape: Sequence[int]) -> PackedWeight:
+    """Room for a matrix, or a stack of them."""
+    size = _sizes(native.variant(), form.word, *shape[-2:])[0]
+    if len(shape) == 3:
+        size = shape[0] * (size + -size % _STACK_ALIGNMENT)
+    return PackedWeight.of(_slabs.take(size), form, shape)
 
 
 def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:
@@ -72,10 +61,7 @@ def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:
         raise ValueError(
             f"a weight must be [outputs, inputs], or a stack of those, not {list(weight.shape)}"
         )
-    size = packed_bytes(weight.shape[-2], weight.shape[-1], weight.dtype, bits)
-    if weight.ndim == 3:
-        size = len(weight) * (size + -size % _STACK_ALIGNMENT)
-    packed = PackedWeight.of(_slabs.take(size), Format.of(weight.dtype, bits), weight.shape)
+    packed = allocate(Format.of(weight.dtype, bits), weight.shape)
     matrices = with_unit_stride(weight if weight.ndim == 3 else weight[None])
     for data, matrix in zip(packed.stack(), matrices, strict=True):
         native.launch(Op("pack", (data, matrix), packed.matrix))

@@ -69,12 +69,9 @@ class Draw:
         return call.tokens.tolist()
 
 
-def mask_(logits: torch.Tensor, rows: Sequence[int], masks: torch.Tensor) -> None:
-    """In `rows[i]`, rule out each token whose bit is clear in the int32 words of `masks[i]`."""
-    mask_of_row = [-1] * len(logits)
-    for mask, row in enumerate(rows):
-        mask_of_row[row] = mask
-    indices = torch.tensor(mask_of_row, dtype=torch.int32)
+def mask_(logits: torch.Tensor, numbers: Sequence[int], masks: torch.Tensor) -> None:
+    """Rule out each token whose bit is clear in its row's int32 `masks[number]`; -1 has none."""
+    indices = torch.tensor(numbers, dtype=torch.int32)
     native.launch(native.Op("mask_logits", (logits, masks, indices)))
 
 

@@ -1,6 +1,6 @@
 """vLLM's attention backend interface, on our paged attention kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +19,14 @@ from cpu_backend.errors import Refusal
 from cpu_backend.kernels import attention
 
 DEFAULT_BLOCK_SIZE = 64  # Longer runs of keys stream faster; shorter ones share prefixes sooner.
+BYTE_CACHES = {
+    "fp8": "e4m3",
+    "fp8_e4m3": "e4m3",
+    "fp8_e5m2": "e5m2",
+    "fp8_per_token_head": "e4m3",
+    "int8_per_token_head": "int8",
+}
+"""The codes of `--kv-cache-dtype`. All have a scale for each token and head, so none saturates."""
 
 
 @dataclass
@@ -88,6 +96,7 @@ class PagedAttention(AttentionImpl):
         self.scale = float(scale)
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
+        self._code = attention.CODES.get(BYTE_CACHES.get(kv_cache_dtype, ""), 0)
         self._window = sliding_window or 0
         self._soft_cap = float(logits_soft_cap or 0)
         self._alibi = (
@@ -122,7 +131,8 @@ class PagedAttention(AttentionImpl):
             )
             return output
         if self._owns_cache and key is not None:
-            attention.write_kv(key, value, kv_cache, attn_metadata.slot_mapping[: key.shape[0]])
+            slots = attn_metadata.slot_mapping[: key.shape[0]]
+            attention.write_kv(key, value, kv_cache, slots, self._code)
         attention.paged_attention(
             output,
             query,
@@ -135,6 +145,7 @@ class PagedAttention(AttentionImpl):
             sinks=self._sinks,
             ahead=attn_metadata.ahead,
             cross=self._crosses,
+            code=self._code,
         )
         return output
 
@@ -197,6 +208,13 @@ class PagedBackend(AttentionBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return DEFAULT_BLOCK_SIZE
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if spec.dtype.itemsize > 1:
+            return spec
+        width = spec.head_size + spec.head_size_v + attention.SCALE_BYTES
+        return replace(spec, dtype=torch.uint8, state_content_bytes=width)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:

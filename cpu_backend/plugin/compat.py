@@ -69,6 +69,7 @@ def install() -> None:
     _modest_queues()
     _nameless_queues()
     _lock_within_the_process()
+    _allow_speculation()
     if vllm_release() == (0, 34):
         _bound_token_ids()
     else:
@@ -171,6 +172,19 @@ def _lock_within_the_process() -> None:
     from vllm.v1.executor import uniproc_executor
 
     uniproc_executor.Lock = threading.Lock
+
+
+def _allow_speculation() -> None:
+    """vLLM refuses it for every runner derived from its standalone one, and asks no platform."""
+    from vllm.config import VllmConfig
+
+    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+
+    @functools.wraps(lacking)
+    def still_lacking(config: Any) -> list[str]:
+        return [feature for feature in lacking(config) if feature != "speculative decoding"]
+
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = still_lacking
 
 
 def _fork_workers() -> None:

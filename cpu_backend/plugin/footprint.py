@@ -12,6 +12,9 @@ from cpu_backend.host import workload
 from cpu_backend.host.kv_cache import Demand, Wish
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.workload import Batch, CacheShape, ModelShape
+from cpu_backend.kernels.attention import SCALE_BYTES
+from cpu_backend.plugin import quantization
+from cpu_backend.plugin.attention import BYTE_CACHES
 
 # Bits for each weight of (the layers, the embedding and head), scales included.
 _QUANTIZED_BITS = {"cpu_int8": (8.5, 8.5), "cpu_int4": (4.5, 8.5)}
@@ -40,17 +43,44 @@ def model_shape(model: ModelConfig) -> ModelShape:
 
 def estimate_weights(config: VllmConfig, budget: int | None) -> int:
     """One rank's weights before loading. The checkpoint is asked only if the call may be close."""
-    model, parallel = config.model_config, config.parallel_config
-    shape = model_shape(model)
+    models = filter(None, (config.model_config, draft_model(config)))
+    return sum(_weight_bytes(config, model, budget) for model in models)
+
+
+def draft_model(config: VllmConfig) -> ModelConfig | None:
+    speculation = config.speculative_config
+    own = speculation is not None and speculation.method == "draft_model"
+    return speculation.draft_model_config if own else None
+
+
+def draft_block_bytes(config: VllmConfig) -> int:
+    """What a draft model keeps for each block of the KV cache."""
+    if (draft := draft_model(config)) is None:
+        return 0
+    width = 2 * draft.get_total_num_kv_heads() * draft.get_head_size() * _bits(draft) // 8
+    return config.cache_config.block_size * draft.get_total_num_hidden_layers() * width
+
+
+def target_share(config: VllmConfig) -> float:
+    """Of the KV cache's memory. The rest is a draft model's."""
+    cache = _cache_shape(config)
+    own = cache.block_bytes * (cache.full_layers + cache.window_layers)
+    return own / (own + draft_block_bytes(config)) if own else 1.0
+
+
+def _weight_bytes(config: VllmConfig, model: ModelConfig, budget: int | None) -> int:
+    shape, parallel = model_shape(model), config.parallel_config
     layer_bits, head_bits = _QUANTIZED_BITS.get(str(model.quantization), (_bits(model),) * 2)
+    if scheme := quantization.published_scheme(model):
+        layer_bits = scheme.bits + 0.5
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
 
     def size(layers: int) -> int:
         return int(layers * layer_bits + shape.embedding_parameters * head_bits) // (8 * ranks)
 
     guess = size(shape.layer_parameters(shape.experts))
-    # With dummy weights or overridden dimensions, the checkpoint is not what gets loaded.
-    as_stored = config.load_config.load_format != "dummy" and not model.hf_overrides
+    # With dummy weights, overridden dimensions or packed words, the checkpoint's shapes mislead.
+    as_stored = config.load_config.load_format != "dummy" and not (model.hf_overrides or scheme)
     if budget is None or guess < budget // 4 or not as_stored:
         return guess
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
@@ -64,6 +94,7 @@ def demand(config: VllmConfig, weights: int, loaded: bool = False) -> Demand:
     shape, cache = model_shape(model), _cache_shape(config)
     if loaded:
         cache = replace(cache, request_bytes=_request_bytes(config, cache.block_bytes))
+    cache = replace(cache, block_bytes=math.ceil(cache.block_bytes / target_share(config)))
     batch = Batch(scheduler.max_num_batched_tokens, scheduler.max_num_seqs, model.max_model_len)
     # In these two cases vLLM fits the length to the cache, and not the cache to the length.
     elastic = model.original_max_model_len == -1 or config.cache_config.num_gpu_blocks_override
@@ -104,6 +135,8 @@ def _cache_shape(config: VllmConfig) -> CacheShape:
     if model.is_hybrid or model.is_attention_free:
         layers = model.get_num_layers_by_block_type(parallel)
     token_bytes = (1 if model.use_mla else 2) * heads * model.get_head_size() * _bits(model) // 8
+    if cache.cache_dtype in BYTE_CACHES and not cache.kv_cache_dtype_skip_layers:
+        token_bytes = heads * (2 * model.get_head_size() + SCALE_BYTES)
     window = model.get_sliding_window() or 0
     kinds = getattr(model.hf_text_config, "layer_types", None) or ["sliding_attention"]
     windowed = layers * kinds.count("sliding_attention") // len(kinds) if window else 0

@@ -1,4 +1,4 @@
-"""`--quantization cpu_int8` and `cpu_int4`: their names, as vLLM's configuration knows them.
+"""The names of our quantization methods, as vLLM's configuration knows them.
 
 The work is done in layers/packing.py, on the path that also packs unquantized weights.
 """
@@ -6,18 +6,20 @@ The work is done in layers/packing.py, on the path that also packs unquantized w
 from typing import Any, ClassVar, Self
 
 import torch
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from cpu_backend.errors import Refusal
+from cpu_backend.plugin.published.scheme import CURE, Scheme, read_scheme
 
-_CURE = "Load the 16- or 32-bit checkpoint with --quantization cpu_int8 or cpu_int4."
 
+class _Method(QuantizationConfig):
+    """Has vLLM build a plain model."""
 
-class LoadTimeQuantization(QuantizationConfig):
     name: ClassVar[str]
-    bits: ClassVar[int]
+    bits: ClassVar[int | None] = None
 
     def get_name(self) -> str:
         return self.name
@@ -37,32 +39,38 @@ class LoadTimeQuantization(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls()
 
-    @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> None:
-        """vLLM offers every quantized checkpoint to every method; we can read none of them."""
-        method = hf_quant_cfg.get("quant_method") or "an unnamed method"
-        raise Refusal(
-            f"This checkpoint is already quantized, with {method}, and cpu-backend can neither "
-            f"run that format nor quantize it again. {_CURE}"
-        )
-
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
-class Int8(LoadTimeQuantization):
+class Int8(_Method):
     name = "cpu_int8"
     bits = 8
 
 
-class Int4(LoadTimeQuantization):
+class Int4(_Method):
     name = "cpu_int4"
     bits = 4
 
 
-_METHODS = {method.name: method for method in (Int8, Int4)}
+class Repacked(_Method):
+    name = "cpu_repacked"
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> Any:
+        """vLLM offers each quantized checkpoint to a plugin's methods before its own."""
+        scheme = read_scheme(hf_quant_cfg)
+        if weight_bits(user_quant):
+            raise Refusal(
+                f"This checkpoint is already quantized, with {scheme.method}, and cpu-backend runs "
+                f"it as it is. Remove --quantization {user_quant}, or load the 16- or 32-bit one."
+            )
+        return cls.name
+
+
+_METHODS = {method.name: method for method in (Int8, Int4, Repacked)}
 
 
 def register() -> None:
@@ -72,9 +80,15 @@ def register() -> None:
 
 def require_ours(name: str) -> None:
     if name not in _METHODS:
-        raise Refusal(f"cpu-backend has no kernels for {name} quantization. {_CURE}")
+        raise Refusal(f"cpu-backend has no kernels for {name} quantization. {CURE}")
 
 
 def weight_bits(name: str | None) -> int | None:
     """The bits a weight that `--quantization name` asks for; None leaves weights as they are."""
-    return None if name is None else _METHODS[name].bits
+    return _METHODS[name].bits if name in _METHODS else None
+
+
+def published_scheme(model: ModelConfig) -> Scheme | None:
+    """How the checkpoint is quantized, if it is."""
+    config = model.model_arch_config.quantization_config
+    return read_scheme(config) if model.quantization == Repacked.name and config else None

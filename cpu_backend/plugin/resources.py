@@ -174,7 +174,7 @@ class RankResources:
             format_bytes(resident),
             format_bytes(resident + demand.working + cache.size),
         )
-        return cache.size
+        return round(cache.size * footprint.target_share(self._config))
 
     def release(self) -> None:
         """Give the process back its affinity and memory policy."""

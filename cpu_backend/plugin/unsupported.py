@@ -8,7 +8,9 @@ from vllm.config import ModelConfig, VllmConfig
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels.attention import BLOCK_MULTIPLE
 from cpu_backend.plugin import compilation, quantization
+from cpu_backend.plugin.attention import BYTE_CACHES
 from cpu_backend.plugin.ranks import executors
+from cpu_backend.plugin.speculation import checks
 
 # The others register GPU memory, or look inside the pages of the cache.
 _FILE_CONNECTORS = ("ExampleConnector",)
@@ -36,6 +38,7 @@ def refuse(config: VllmConfig) -> None:
         *_parallel_problems(config),
         *_gpu_problems(config),
         *compilation.problems(config),
+        *checks.problems(config),
     ]
     if problems:
         raise Refusal("\n".join(problems))
@@ -47,6 +50,10 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
             f"{model.model} ({model.architecture}) is a diffusion model, which cpu-backend cannot "
             "run. Choose another model."
         )
+    if model.quantization == quantization.Repacked.name and not quantization.published_scheme(
+        model
+    ):
+        yield f"{model.model} has no quantized weights to repack. Remove --quantization."
     if str(model.dtype) not in ("torch.float32", "torch.bfloat16", "torch.float16"):
         yield f"cpu-backend has no kernels for {model.dtype}. Use --dtype auto."
 
@@ -54,7 +61,6 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
 def _feature_problems(config: VllmConfig) -> Iterator[str]:
     model = config.model_config
     features = (
-        ("speculative decoding", "--speculative-config", config.speculative_config),
         ("watermarking", "--watermark-config", config.watermark_config),
         ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
         ("custom logits processors", "--logits-processors", model.logits_processors),
@@ -86,7 +92,21 @@ def _combination_problems(config: VllmConfig) -> Iterator[str]:
         (config.kv_transfer_config, "KV transfer"),
         (compilation.wanted(config), "the inductor backend"),
     ]
+    speculation = [
+        *prepared[1:],
+        states,
+        (model.is_encoder_decoder, "an encoder-decoder model"),
+        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
+        (parallel.distributed_executor_backend == "external_launcher", "external_launcher"),
+        (parallel.use_ubatching, "--enable-dbo"),
+        (config.kv_transfer_config, "KV transfer"),
+        (compilation.wanted(config), "the inductor backend"),
+        (model.return_sampling_mask, "--return-sampling-mask"),
+    ]
+    cache_dtype = config.cache_config.cache_dtype
     for option, requested, obstacles in (
+        ("--speculative-config", config.speculative_config, speculation),
+        (f"--kv-cache-dtype {cache_dtype}", cache_dtype in BYTE_CACHES, [latent]),
         ("--enable-lora", config.lora_config, [experts, latent, states]),
         ("--enable-dbo", parallel.use_ubatching, overlap),
         ("--compilation-config", compilation.wanted(config), [*prepared, experts, latent, states]),
@@ -105,10 +125,10 @@ def _cache_problems(config: VllmConfig) -> Iterator[str]:
             f"{_FILE_CONNECTORS[0]}, or one of your own that copies whole blocks."
         )
     model_dtype = str(config.model_config.dtype).removeprefix("torch.")
-    if cache.cache_dtype not in ("auto", model_dtype):
+    if cache.cache_dtype not in ("auto", model_dtype, *BYTE_CACHES):
         yield (
-            f"--kv-cache-dtype {cache.cache_dtype} is not supported: cpu-backend keeps the KV "
-            f"cache in the model's dtype, {model_dtype}. Use --kv-cache-dtype auto."
+            f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, which is the "
+            f"model's {model_dtype}, or one of {', '.join(BYTE_CACHES)}."
         )
     if cache.user_specified_block_size and cache.block_size % BLOCK_MULTIPLE:
         yield (

@@ -15,13 +15,14 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compat, compilation, layers, resources, sharded
+from cpu_backend.plugin import compat, compilation, footprint, layers, resources, sharded
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.ranks import communicator
 from cpu_backend.plugin.ranks.lifeline import Lifeline
-from cpu_backend.plugin.runner import CPUModelRunner
+from cpu_backend.plugin.runner.model_runner import CPUModelRunner
 from cpu_backend.plugin.sleep import Sleeper
+from cpu_backend.plugin.speculation.draft_model import DraftModel
 from cpu_backend.plugin.stored.programs import StoredPrograms
 from cpu_backend.plugin.stored.shelf import Shelf
 from cpu_backend.plugin.stored.weights import StoredWeights
@@ -63,10 +64,17 @@ class CPUWorker(Worker):
             layers.refusing_gpu_kernels(),
         ):
             super().load_model(load_dummy_weights=load_dummy_weights)
+        if footprint.draft_model(self.vllm_config) and self.model_runner.draft_model is None:
+            nodes = self.resources.rank.memory_nodes
+            self.model_runner.draft_model = DraftModel(self.vllm_config, self._shelf, nodes)
         self.resources.restore_threads()
 
     def determine_available_memory(self) -> int:
-        return self.resources.kv_cache_bytes(self.weights.matrices.mapped_bytes)
+        return self.resources.kv_cache_bytes(sum(w.matrices.mapped_bytes for w in self._stored()))
+
+    def _stored(self) -> list[StoredWeights]:
+        holders = (self, getattr(getattr(self, "model_runner", None), "draft_model", None))
+        return [holder.weights for holder in holders if hasattr(holder, "weights")]
 
     @inert_accelerator()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -128,11 +136,12 @@ class CPUWorker(Worker):
     def shutdown(self) -> None:
         if self._lifeline is not None:
             self._lifeline.leave()
+        stored = self._stored()
         try:
             super().shutdown()
         finally:
-            if hasattr(self, "weights"):
-                self.weights.close()
+            for weights in stored:
+                weights.close()
             if hasattr(self, "resources"):
                 self.resources.release()
 

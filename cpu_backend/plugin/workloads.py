@@ -95,11 +95,11 @@ class Engine:
             raise Refusal(f"{context} tokens of context are too few. Raise --max-model-len.")
         return Workload(min(workload.streams, most_streams), prompt_tokens, steps)
 
-    def run(self, workload: Workload) -> dict[Phase, float]:
-        """Tokens/s of each phase, as the caller of the engine sees them."""
+    def run(self, workload: Workload, seed: int | None = None) -> dict[Phase, float]:
+        """Tokens/s of each phase, as the engine's caller sees them. A seed repeats its prompts."""
         from vllm.sampling_params import RequestOutputKind
 
-        core, prompts = self.llm.llm_engine, self._prompts(workload)
+        core, prompts = self.llm.llm_engine, self._prompts(workload, seed)
         params = self._greedy(workload, output_kind=RequestOutputKind.DELTA)
         arrivals: list[tuple[float, int]] = []
         began = time.perf_counter()
@@ -140,11 +140,12 @@ class Engine:
         ranks = self.llm.collective_rpc(method)
         return {key: sum(rank[key] for rank in ranks) for key in ranks[0]}
 
-    def _prompts(self, workload: Workload) -> list[dict[str, list[int]]]:
-        """New random tokens each time, so that the prefix cache always misses."""
+    def _prompts(self, workload: Workload, seed: int | None = None) -> list[dict[str, list[int]]]:
+        """Without a seed, new random tokens each time, so that the prefix cache always misses."""
+        generator = self._random if seed is None else random.Random(f"seed {seed}")
         vocabulary = range(self.llm.model_config.get_vocab_size())
         return [
-            {"prompt_token_ids": self._random.choices(vocabulary, k=workload.prompt_tokens)}
+            {"prompt_token_ids": generator.choices(vocabulary, k=workload.prompt_tokens)}
             for _ in range(workload.streams)
         ]
 

@@ -64,7 +64,9 @@ def decode(content: bytes, expected_id: str) -> Entry:
             raise OtherFormat(f"format {fields['format']!r}")
         names = {name: Artifact(*each) for name, each in fields["names"].items()}
         entry = Entry(dict(fields["key"]), names)
-        sound = all(is_digest(each.digest) and type(each.size) is int for each in names.values())
+        sound = all(
+            is_digest(a.digest) and type(a.size) is int and a.size >= 0 for a in names.values()
+        )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         sound = False
     if not sound or checksum != digest(body).encode() or entry_id(entry.key) != expected_id:

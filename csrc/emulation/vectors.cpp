@@ -41,6 +41,11 @@ __m512 dpbf16(__m512 sum, __m512bh a, __m512bh b) {
   return simde_mm512_dpbf16_ps(sum, simde__m512bh(a), simde__m512bh(b));
 }
 
+__m512i widen_i8(__m128i x) {
+  const __m256i halves[] = {_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8))};
+  return part<__m512i>(halves);
+}
+
 __m512i widen_u16(__m256i x) {
   const __m256i halves[] = {_mm256_cvtepu16_epi32(part<__m128i>(x, 0)),
                             _mm256_cvtepu16_epi32(part<__m128i>(x, 1))};

@@ -19,9 +19,9 @@ struct FloatUnit<BF16> {
 
   static void multiply(int64_t rows, int64_t panels, const BF16* a, int64_t a_stride, const BF16* w,
                        int64_t panel_stride, int64_t depth, float* c, int64_t c_stride, bool add,
-                       const void* next) {
+                       const Prefetch& next) {
     // For a few rows `next` is closer than one step, and the step after is wanted instead.
-    const char* ahead = static_cast<const char*>(next) + (tile_panels(rows) > 1 ? kStepBytes : 0);
+    const char* ahead = next.next + (tile_panels(rows) > 1 ? kStepBytes : 0);
     // The blocks of rows share the fetching out.
     const int64_t blocks = ceil_div(rows, kBlockRows), lines = ceil_div(kStepBytes / 64, blocks);
     for (int64_t block = 0; block < blocks;) {
@@ -34,9 +34,7 @@ struct FloatUnit<BF16> {
                ? multiply_block<true>
                : multiply_block<false>)(a + row * a_stride, a_stride, w + p * panel_stride, depth,
                                         c + row * c_stride + p * kPanel, c_stride, add,
-                                        ahead + p * panel_stride * sizeof(BF16) +
-                                            block * lines * 64,
-                                        lines);
+                                        ahead + p * next.panel_bytes + block * lines * 64, lines);
       } while (++block < rows / kBlockRows);
     }
   }

@@ -38,9 +38,8 @@ class Attention {
     // Every thread reads the batch for itself, which is cheaper than a barrier.
     static thread_local std::vector<Request> requests;
     if (const char* fault = read_batch(requests)) return team_.fail(fault);
-    with_float_type(op_.tensors[kCache].dtype, [&](auto type) {
-      const KvCache<decltype(type)> cache(op_.tensors[kCache], op_.tensors[kQuery].width(),
-                                          value_size_);
+    const int64_t key_size = op_.tensors[kQuery].width();
+    with_cache(op_.tensors[kCache], key_size, value_size_, op_.ints[2], [&](const auto& cache) {
       // Items differ in size, so they are dealt round the threads and not in ranges.
       const int64_t threads = team_.size();
       team_.for_each(threads, ceil_div(items_, threads), [&](int64_t unit, int64_t pass) {
@@ -188,7 +187,7 @@ void check(Op& op) {
   const Tensor& query = op.need_lines(kQuery, "query", kFloats, 3);
   const Tensor& out = op.need_lines(kOut, "out", kFloats, 3);
   op.require(same_lines(out, query), "out must have the tokens and heads of query");
-  const Tensor& cache = need_cache(op, kCache, query.width(), out.width());
+  const Tensor& cache = need_cache(op, kCache, query.width(), out.width(), op.ints[2]);
   const int64_t heads = query.shape[1];
   op.require(heads > 0 && heads % cache.shape[1] == 0, "the KV heads must divide the query heads");
   const Tensor& table = op.need_lines(kBlockTable, "block_table", only(Dtype::i32), 2);
@@ -205,7 +204,8 @@ void check(Op& op) {
 
 void run(const Op& op, Team& team) { Attention(op, team).run(); }
 
-// Ints: the window, or 0; whether the keys are another sequence's, and all seen.
+// Ints: the window, or 0; whether the keys are another sequence's, and all seen; the code of a
+// cache of bytes.
 // Floats: the scale; the soft cap, or 0.
 const Register attention({"attention", 1 << kOut, 0, check, run, nullptr});
 

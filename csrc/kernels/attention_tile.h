@@ -32,15 +32,20 @@ inline void write_scaled(Dtype dtype, char* to, int64_t count, const float* sum,
 
 template <class T>
 class AttentionTile {
+  static constexpr bool kCoded = KvCache<T>::kCoded, kFloat8 = KvCache<T>::kFloat8;
+  using Wide = std::conditional_t<kFloat8, F16, T>;
+
  public:
   // Takes the thread's scratch memory.
   AttentionTile(const KvCache<T>& cache, float soft_cap, Team& team)
       : cache_(cache),
         soft_cap_(soft_cap),
         stride_(round_up(std::max(cache.key_size, cache.value_size), kPanel)),
-        queries_(team.scratch<float>(kTileQueries * (2 * stride_ + kSpan))),
+        queries_(team.scratch<float>(kTileQueries * (2 * stride_ + kSpan) +
+                                     kFloat8 * kSpan * stride_ / 2)),
         sums_(queries_ + kTileQueries * stride_),
-        scores_(sums_ + kTileQueries * stride_) {}
+        scores_(sums_ + kTileQueries * stride_),
+        widened_(reinterpret_cast<F16*>(scores_ + kTileQueries * kSpan)) {}
 
   void add_row(const QueryRow& row, Dtype dtype, const char* query, float scale) {
     rows_[count_] = row;
@@ -69,15 +74,24 @@ class AttentionTile {
       while (rows_[row].last_key < start) ++row;
       const int64_t panels = ceil_div(to, kPanel);
       // Each product fetches what the next one reads: these values, and then the next keys.
-      multiply_panels(count_ - row, panels, queries_ + row * stride_, stride_,
-                      cache_.keys(page, token), cache_.key_size * kPanel, cache_.key_size,
-                      scores_ + row * kSpan, kSpan, false,
-                      cache_.latent ? next_keys : cache_.values(page, token));
+      const T* next = cache_.latent ? next_keys : cache_.values(page, token);
+      const Wide* keys = widen(cache_.keys(page, token), 0, panels * kPanel * cache_.key_size);
+      multiply_panels(count_ - row, panels, queries_ + row * stride_, stride_, keys,
+                      cache_.key_size * kPanel, cache_.key_size, scores_ + row * kSpan, kSpan,
+                      false, Prefetch::of(next, cache_.key_size * kPanel));
+      if constexpr (kCoded) {
+        rescale(row, panels * kPanel, cache_.scales(page, false) + token);
+        const BF16* scales = cache_.scales(page_of(later), false);
+        for (int64_t i = 0; i < 2 * cache_.block_size; i += 32) fetch(scales + i);
+      }
       for (int r = row; r < count_; ++r) weigh(r, start, panels * kPanel, from, to);
-      if (cache_.latent)
+      if constexpr (kCoded)
+        rescale(row, panels * kPanel, cache_.scales(page, true) + token);
+      else if (cache_.latent) {
         add_keys(row, page, token, from, to);
-      else
-        add_values(row, page, token, from, to, next_keys);
+        continue;
+      }
+      add_values(row, page, token, from, to, next_keys);
     }
   }
 
@@ -88,6 +102,22 @@ class AttentionTile {
  private:
   // Finite, so that a masked score less the peak is -infinity and not NaN.
   static constexpr float kNoScore = -3e38f;
+
+  // Float8 is widened to `place` in widened_. The products read other types where they are.
+  CB_INLINE const Wide* widen(const T* from, int64_t place, int64_t count) {
+    if constexpr (kFloat8) {
+      cache_.code.widen(from, count, widened_ + place);
+      return widened_ + place;
+    } else {
+      return from;
+    }
+  }
+
+  CB_INLINE void rescale(int row, int width, const BF16* scales) {
+    for (float* scores = scores_ + row * kSpan; row < count_; ++row, scores += kSpan)
+      for (int i = 0; i < width; i += kLanes)
+        store(scores + i, load(scores + i) * load(scales + i));
+  }
 
   // Turns a row's scores for one span into weights.
   CB_INLINE void weigh(int r, int64_t start, int width, int64_t from, int64_t to) {
@@ -127,16 +157,25 @@ class AttentionTile {
   CB_INLINE void add_values(int row, T* page, int64_t token, int64_t from, int64_t to,
                             const T* next) {
     const float* weights = scores_ + row * kSpan + from;
-    multiply_panels(count_ - row, cache_.value_panels, weights, kSpan,
-                    cache_.values(page, token + from), cache_.value_panel_stride(), to - from,
-                    sum(row), stride_, true, next);
+    const int64_t apart = kFloat8 ? kSpan * kPanel : cache_.value_panel_stride();
+    const Wide* values = widen(cache_.values(page, token), 0, 0);
+    for (int64_t p = 0; kFloat8 && p < cache_.value_panels; ++p)
+      widen(cache_.values(page, token) + p * cache_.value_panel_stride(), p * apart, to * kPanel);
+    multiply_panels(count_ - row, cache_.value_panels, weights, kSpan, values + from * kPanel,
+                    apart, to - from, sum(row), stride_, true,
+                    Prefetch::of(next, cache_.value_panel_stride()));
     if (cache_.rest == 0) return;
-    T padded[kSpan * kPanel] = {};
+    Wide padded[kSpan * kPanel] = {};
     const T* rest = cache_.rest_of_values(page, token + from);
     for (int64_t key = 0; key < to - from; ++key)
-      for (int d = 0; d < cache_.rest; ++d) padded[key * kPanel + panel_slot<T>(d)] = *rest++;
+      for (int d = 0; d < cache_.rest; ++d, ++rest)
+        if constexpr (kFloat8)
+          padded[key * kPanel + d] = cache_.code.widen(*rest);
+        else
+          padded[key * kPanel + panel_slot<T>(d)] = *rest;
     multiply_panels(count_ - row, 1, weights, kSpan, padded, 0, to - from,
-                    sum(row) + cache_.value_panels * kPanel, stride_, true, padded);
+                    sum(row) + cache_.value_panels * kPanel, stride_, true,
+                    Prefetch::of(padded, 0));
   }
 
   // A latent cache's values are its keys, turned round a panel at a time.
@@ -150,7 +189,7 @@ class AttentionTile {
           turned[(key - from) * kPanel + panel_slot<T>(d)] = column[(first + d) * kPanel];
       }
       multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned, 0, to - from,
-                      sum(row) + first, stride_, true, turned);
+                      sum(row) + first, stride_, true, Prefetch::of(turned, 0));
     }
   }
 
@@ -158,6 +197,7 @@ class AttentionTile {
   const float soft_cap_;
   const int64_t stride_;
   float *const queries_, *const sums_, *const scores_;
+  F16* const widened_;
   int count_ = 0;
   QueryRow rows_[kTileQueries];
   float peaks_[kTileQueries];

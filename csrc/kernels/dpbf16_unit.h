@@ -22,9 +22,9 @@ struct Dpbf16Tile {
       __m512bh weights[kVectors];
       CB_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const int64_t offset = v / 2 * tile.panel_stride + k * kPanel + v % 2 * 2 * kLanes;
-        fetch(tile.next + offset);
-        weights[v] = load_as<__m512bh>(tile.w + offset);
+        const int64_t index = k * kPanel + v % 2 * 2 * kLanes;
+        fetch(tile.ahead(v / 2, index));
+        weights[v] = load_as<__m512bh>(tile.w + v / 2 * tile.panel_stride + index);
       }
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {

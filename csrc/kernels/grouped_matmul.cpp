@@ -56,7 +56,7 @@ void run(const Op& op, Team& team) {
     return RowBlock{team.shared<char>() + block.first * bytes, block.rows};
   };
 
-  float* spare = team.scratch<float>(std::max(matrix.inputs, kRowBlock * kSumWidth));
+  float* spare = team.scratch<float>(std::max(matrix.inputs + matrix.slots, kRowBlock * kSumWidth));
   team.for_each(schedule.blocks.size(), [&](int64_t number) {
     const Schedule::Block& block = schedule.blocks[number];
     for (int64_t r = 0; r < block.rows; ++r)

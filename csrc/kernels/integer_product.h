@@ -12,16 +12,14 @@ class IntegerProduct {
   using Vector = typename Dot::Vector;
   using Sum = decltype(Dot::multiply(Vector{}, Dot::broadcast(nullptr)));
   using Run = typename Form::Run;
-  using Group = typename Form::Group;
   static constexpr int kSteps = Form::kRun / Dot::kDepth, kParts = Form::kPerWord / Dot::kDepth;
-  static constexpr int kRunsPerGroup = Form::kGroup / Form::kRun;
 
  public:
   // c[rows][panels * kPanel] = runs x panels. The panels advance together: a core reads several
   // streams faster than one, and each run of activations is used again while it is in L1.
-  static void multiply(int64_t rows, int64_t panels, const Run* runs, const char* first,
+  static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
                        int64_t inputs, float* c, int64_t c_stride) {
-    const Panels all{first, Form::panel_bytes(inputs), panels, ceil_div(inputs, Form::kRun)};
+    const Panels all{form, first, form.panel_bytes(inputs), panels, ceil_div(inputs, Form::kRun)};
     F sums[kMostPanels * kRowBlock][2];
     std::memset(sums, 0, panels * rows * sizeof sums[0]);
     if (rows <= Dot::kTileRows)
@@ -30,13 +28,16 @@ class IntegerProduct {
       many_rows(rows, runs, all, sums);
     for (int64_t p = 0; p < panels; ++p)
       for (int64_t r = 0; r < rows; ++r)
-        for (int half = 0; half < 2; ++half)
-          store(c + r * c_stride + p * kPanel + half * kLanes,
-                sums[p * rows + r][half] * load_as<F>(first + p * all.bytes + half * sizeof(F)));
+        for (int half = 0; half < 2; ++half) {
+          F sum = sums[p * rows + r][half];
+          if (Form::kHeader != 0) sum *= load_as<F>(first + p * all.bytes + half * sizeof(F));
+          store(c + r * c_stride + p * kPanel + half * kLanes, sum);
+        }
   }
 
  private:
   struct Panels {
+    Form form;
     const char* first;
     int64_t bytes, count, runs;
   };
@@ -44,19 +45,17 @@ class IntegerProduct {
   // One run's share of a group.
   struct Weights {
     CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run, bool busy) {
-      const Group& group = Form::groups(panels.first + p * panels.bytes)[run / kRunsPerGroup];
-      codes = group.codes + run % kRunsPerGroup * (Form::kRun / Form::kPerWord);
+      const char* panel = panels.first + p * panels.bytes;
+      codes = reinterpret_cast<decltype(codes)>(panel + panels.form.codes_at(run));
       CB_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        scale[half] = tag_scale(tags_of(group.tags, half));
-        zero[half] = tag_zero_steps(tags_of(group.tags, half));
-      }
+      for (int half = 0; half < 2; ++half)
+        Form::read_tags(panel + panels.form.tags_at(run), half, scale[half], zero[half]);
       // Near its end, a stream goes on in the same panel of the thread's next take.
       const char* ahead = reinterpret_cast<const char*>(codes) + stream_ahead(busy);
       if (ahead >= panels.first + (p + 1) * panels.bytes)
         ahead += (panels.count - 1) * panels.bytes;
       CB_UNROLL
-      for (size_t line = 0; line < sizeof(Group) / kRunsPerGroup; line += 64) fetch(ahead + line);
+      for (int64_t line = 0; line < Form::kMostPerRun; line += 64) fetch(ahead + line);
     }
 
     CB_INLINE Vector unpack(int step, int half) const {
@@ -94,8 +93,10 @@ class IntegerProduct {
       CB_UNROLL
       for (int half = 0; half < 2; ++half) {
         F dot = Dot::finish(dots[r][half]);
-        if (Form::kZeroPoints) dot = fma(weights.zero[half], splat(runs[r].offset), dot);
-        if (kCodeBias<Dot> != 0) dot += runs[r].offset;
+        if (Form::kZeroPoints)
+          dot = fma(weights.zero[half], splat(runs[r].offset), dot);
+        else if (kCodeBias<Dot> != 0)
+          dot += runs[r].offset;
         sums[r][half] = fma(dot, weights.scale[half] * runs[r].scale, sums[r][half]);
       }
     }

@@ -7,20 +7,26 @@
 // Value dimensions beyond the last whole panel follow, as plain [tokens][the rest].
 //
 // A latent cache is only as wide as its keys, and a value is the start of its key.
+//
+// A cache of bytes is 4 wider. Its pages end in a bfloat16 scale for each key, and then each value.
 #pragma once
 
-#include "kernels/panel.h"
+#include "kernels/byte_codes.h"
 
 namespace cb {
 
-// Mirrored by BLOCK_MULTIPLE and MAX_HEAD_SIZE in kernels/attention.py.
-constexpr int64_t kBlockMultiple = 32, kMaxHeadSize = 576;
+// Mirrored in kernels/attention.py.
+constexpr int64_t kBlockMultiple = 32, kMaxHeadSize = 576, kScaleBytes = 2 * sizeof(BF16);
+enum CacheCode { kCacheE4M3, kCacheE5M2, kCacheInt8 };
 static_assert(kBlockMultiple % kPanel == 0);
 
 template <class T>
 struct KvCache {
-  KvCache(const Tensor& cache, int64_t key_size, int64_t value_size)
+  static constexpr bool kCoded = sizeof(T) == 1, kFloat8 = std::is_same_v<T, Float8>;
+
+  KvCache(const Tensor& cache, int64_t key_size, int64_t value_size, ByteCode code = {})
       : tensor(cache),
+        code(code),
         block_size(cache.shape[2]),
         key_size(key_size),
         value_size(value_size),
@@ -39,23 +45,32 @@ struct KvCache {
     return values(page, 0) + value_panels * value_panel_stride() + token * rest;
   }
 
+  BF16* scales(T* page, bool of_values) const {
+    return reinterpret_cast<BF16*>(page + block_size * (key_size + value_size)) +
+           of_values * block_size;
+  }
+
   // Stores one head of one row of key and value, which are [rows, KV heads, size].
   void write(int64_t slot, const Tensor& key, const Tensor& value, int64_t row,
              int64_t head) const {
-    T line[kMaxHeadSize];
-    const auto convert = [&](const Tensor& from) {
-      with_float_type(from.dtype, [&](auto type) {
-        map(from.width(), same, line,
-            from.as<decltype(type)>() + row * from.stride[0] + head * from.stride[1]);
-      });
-    };
     const int64_t token = slot % block_size;
     T* const target = page(slot / block_size, head);
-    convert(key);
+    T line[kMaxHeadSize];
+    const auto convert = [&](const Tensor& from, bool is_value) {
+      with_float_type(from.dtype, [&](auto type) {
+        const auto* source =
+            from.as<decltype(type)>() + row * from.stride[0] + head * from.stride[1];
+        if constexpr (kCoded)
+          scales(target, is_value)[token] = encode(source, from.width(), line);
+        else
+          map(from.width(), same, line, source);
+      });
+    };
+    convert(key, false);
     T* to = keys(target, token) + panel_slot<T>(token % kPanel);
     for (int64_t d = 0, size = key_size; d < size; ++d) to[d * kPanel] = line[d];
     if (latent) return;
-    convert(value);
+    convert(value, true);
     for (int64_t p = 0; p < value_panels; ++p) {
       to = values(target, token) + p * value_panel_stride();
       CB_UNROLL
@@ -64,22 +79,60 @@ struct KvCache {
     std::copy_n(line + value_panels * kPanel, rest, rest_of_values(target, token));
   }
 
+  // Returns the scale, which is not finite if any value is not.
+  template <class From>
+  BF16 encode(const From* from, int64_t count, T* to) const {
+    const auto larger = [](I a, I b) { return a > b ? a : b; };
+    I largest = {};
+    for (int64_t i = 0; i < count; i += kLanes)
+      largest = larger(largest, I(abs(load_some(from + i, count - i))));
+    BF16 scale[kLanes];
+    store(scale, splat(bit_cast<float>(reduce(largest, larger)) / (kFloat8 ? code.largest : 127)));
+    const F step = load(scale);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      F scaled = load_some(from + i, count - i) / step;
+      scaled = scaled == scaled ? scaled : F{};
+      store_ints(reinterpret_cast<int8_t*>(to + i),
+                 kFloat8 ? code.encode(scaled) : round_to_int(clamp(scaled, -127, 127)));
+    }
+    return scale[0];
+  }
+
   const Tensor& tensor;
+  ByteCode code;
   int64_t block_size, key_size, value_size, value_panels, rest;
   bool latent;
 };
+
+// Calls body(KvCache). `code` is a CacheCode, for a cache of bytes.
+template <class Body>
+void with_cache(const Tensor& cache, int64_t key_size, int64_t value_size, int64_t code,
+                Body&& body) {
+  if (cache.dtype == Dtype::u8 && code == kCacheInt8)
+    return body(KvCache<int8_t>(cache, key_size, value_size));
+  if (cache.dtype == Dtype::u8)
+    return body(KvCache<Float8>(cache, key_size, value_size, code == kCacheE4M3 ? kE4M3 : kE5M2));
+  with_float_type(cache.dtype,
+                  [&](auto type) { body(KvCache<decltype(type)>(cache, key_size, value_size)); });
+}
 
 inline void check_head_sizes(const Op& op, int64_t key_size, int64_t value_size) {
   op.require(std::min(key_size, value_size) >= 1 && std::max(key_size, value_size) <= kMaxHeadSize,
              "the head size must be 1 to 576");
 }
 
-inline const Tensor& need_cache(const Op& op, int i, int64_t key_size, int64_t value_size) {
-  const Tensor& cache = op.need(i, "the cache", kFloats, 4);
+inline const Tensor& need_cache(const Op& op, int i, int64_t key_size, int64_t value_size,
+                                int64_t code) {
+  const Tensor& cache = op.need(i, "the cache", kFloats | only(Dtype::u8), 4);
   check_head_sizes(op, key_size, value_size);
-  const bool latent = cache.width() == key_size && value_size <= key_size;
-  op.require(cache.shape[1] > 0 && (latent || cache.width() == key_size + value_size),
+  const bool coded = cache.dtype == Dtype::u8;
+  const bool latent = !coded && cache.width() == key_size && value_size <= key_size;
+  op.require(cache.shape[1] > 0 &&
+                 (latent || cache.width() == key_size + value_size + coded * kScaleBytes),
              "the cache must be [blocks, KV heads, block size, key size + value size]");
+  const bool aligned = (uintptr_t(cache.data) | cache.stride[0] | cache.stride[1]) % 2 == 0;
+  op.require(!coded || (aligned && uint64_t(code) <= kCacheInt8),
+             "a cache of bytes needs a known code, and pages at even addresses");
   op.require(cache.shape[2] > 0 && cache.shape[2] % kBlockMultiple == 0,
              "the block size must be a multiple of 32");
   op.require(cache.dense(2), "each page of the cache must be contiguous");

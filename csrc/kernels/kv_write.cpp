@@ -18,7 +18,7 @@ void check(Op& op) {
                "key and value must have the same tokens and heads");
   op.require(op.need(kSlots, "slots", kIndices, 1).width() == key.shape[0],
              "each token needs one slot");
-  const Tensor& cache = need_cache(op, kCache, key.width(), value_size(op));
+  const Tensor& cache = need_cache(op, kCache, key.width(), value_size(op), op.ints[0]);
   op.require(cache.shape[1] == key.shape[1], "the cache must have as many heads as key");
   op.require((cache.width() > key.width()) == op.tensors[kValue].present(),
              "values go with a cache that has room for them, and only with that");
@@ -26,8 +26,7 @@ void check(Op& op) {
 
 void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor &key = op.tensors[kKey], &slots = op.tensors[kSlots];
-  with_float_type(op.tensors[kCache].dtype, [&](auto type) {
-    const KvCache<decltype(type)> cache(op.tensors[kCache], key.width(), value_size(op));
+  with_cache(op.tensors[kCache], key.width(), value_size(op), op.ints[0], [&](const auto& cache) {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t slot = slots.index(row * slots.step());
       if (slot >= cache.tensor.shape[0] * cache.block_size)
@@ -38,6 +37,7 @@ void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   });
 }
 
+// Ints: the code of a cache of bytes.
 const Register write_kv({"write_kv", 1 << kCache, 3, check, nullptr, run});
 
 }  // namespace

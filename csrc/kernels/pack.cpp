@@ -55,7 +55,7 @@ bool pack_integers(const Tensor& weight, const float* input_scales, int64_t firs
   if (any(not_finite)) return false;
   const F scale = peak / kLargestWeight<Form>, inverse = scale > 0x1p-126f ? 1.f / scale : F{};
   store_as(panel + half * sizeof(F), scale);
-  auto* group = const_cast<typename Form::Group*>(Form::groups(panel));
+  auto* group = reinterpret_cast<typename Form::Group*>(panel + Form::kHeader);
   for (int64_t start = 0; start < padded; start += Form::kGroup, ++group) {
     F weights[Form::kGroup];
     for (int k = 0; k < Form::kGroup; ++k)
@@ -70,7 +70,8 @@ bool pack_integers(const Tensor& weight, const float* input_scales, int64_t firs
 void check_pack(Op& op) {
   const Matrix matrix(op);
   matrix.check_packed(op, kPacked);
-  const unsigned dtypes = matrix.quantized() ? kFloats : only(Dtype(matrix.format));
+  op.require(!matrix.repacked(), "this format is for repack");
+  const unsigned dtypes = matrix.equalized() ? kFloats : only(Dtype(matrix.format));
   const Tensor& weight = op.need_lines(kWeight, "the weight", dtypes, 2);
   op.require(weight.shape[0] == matrix.outputs && weight.width() == matrix.inputs,
              "the weight must be [outputs, inputs]");
@@ -81,18 +82,18 @@ void run_pack(const Op& op, Team& team) {
   const Matrix matrix(op);
   const Tensor& weight = op.tensors[kWeight];
   float* input_scales = matrix.input_scales(op.tensors[kPacked].data);
-  if (matrix.quantized()) choose_input_scales(weight, input_scales, team);
+  if (matrix.equalized()) choose_input_scales(weight, input_scales, team);
   matrix.visit([&](auto form) {
     using Form = decltype(form);
     team.for_each(matrix.panels(), [&](int64_t p) {
       char* panel = op.tensors[kPacked].data + p * matrix.panel_bytes();
       std::memset(panel, 0, matrix.panel_bytes());
-      if constexpr (Form::kQuantized) {
+      if constexpr (Form::kQuantized && !Form::kRepacked) {
         for (int half = 0; half < 2; ++half)
           if (!pack_integers<Form>(weight, input_scales, p * kPanel + half * kLanes, half, panel,
                                    team))
             team.fail("a weight that holds NaN or infinity cannot be quantized");
-      } else {
+      } else if constexpr (!Form::kRepacked) {
         pack_floats(weight, p * kPanel, std::min<int64_t>(kPanel, matrix.outputs - p * kPanel),
                     reinterpret_cast<typename Form::Element*>(panel));
       }
@@ -103,19 +104,30 @@ void run_pack(const Op& op, Team& team) {
 enum { kOut, kIds, kTable };
 
 template <class Form>
-void unpack_row(const char* panel, int output, int64_t inputs, float* to) {
+void unpack_row(Form form, const char* panel, int output, int64_t inputs, float* to) {
   if constexpr (Form::kQuantized) {
-    const int half = output / kLanes, lane = output % kLanes;
-    const auto* group = Form::groups(panel);
-    for (int64_t start = 0; start < inputs; start += Form::kGroup, ++group) {
-      const U tags = tags_of(group->tags, half);
-      const float scale = load_as<float>(panel + output * sizeof(float)) * tag_scale(tags)[lane];
-      const float zero = tag_zero_steps(tags)[lane] * kZeroStep;
-      for (int k = 0; k < std::min<int64_t>(Form::kGroup, inputs - start); ++k) {
+    for (int64_t start = 0; start < inputs; start += Form::kRun) {
+      F scales, zeros;
+      Form::read_tags(panel + form.tags_at(start / Form::kRun), output / kLanes, scales, zeros);
+      float scale = scales[output % kLanes];
+      if (Form::kHeader != 0) scale *= load_as<float>(panel + output * sizeof(float));
+      constexpr int kBias = kCodeBias<typename Form::Dot>;
+      const float zero = Form::kZeroPoints ? zeros[output % kLanes] * Form::kStep - kBias : 0;
+      const char* codes = panel + form.codes_at(start / Form::kRun);
+      for (int k = 0; k < std::min<int64_t>(Form::kRun, inputs - start); ++k) {
         const uint32_t bits =
-            group->codes[k / Form::kPerWord][half][lane] >> Form::Dot::shift(k % Form::kPerWord);
-        to[start + k] = scale * (Form::kZeroPoints ? (bits & 15) - zero : int8_t(bits));
+            load_as<uint32_t>(codes + (k / Form::kPerWord * kPanel + output) * 4) >>
+            Form::Dot::shift(k % Form::kPerWord);
+        to[start + k] = scale * ((Form::kBits == 4 ? int(bits & 15) : int8_t(bits)) - zero);
       }
+    }
+  } else if constexpr (Form::kRepacked) {
+    for (int64_t k = 0; k < inputs; k += kLanes) {
+      const auto& group = reinterpret_cast<const typename Form::Group*>(panel)[k / Form::kGroup];
+      F16 some[kLanes];
+      for (int i = 0; i < kLanes; ++i)
+        some[i] = kE4M3.widen(group.codes[k % Form::kGroup + i][output]);
+      store_some(to + k, load(some) * group.scales[output], inputs - k);
     }
   } else {
     const auto* weights = reinterpret_cast<const typename Form::Element*>(panel);
@@ -139,7 +151,7 @@ void check_embedding(Op& op) {
 void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Matrix matrix(op);
   const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds];
-  float* spare = team.scratch<float>(matrix.inputs);
+  float* spare = team.scratch<float>(matrix.inputs + matrix.slots);
   for (int64_t row = begin; row < end; ++row) {
     const int64_t id = ids.index(row * ids.step()) - op.ints[3];
     if (op.ints[4] && (id < 0 || id >= matrix.outputs)) {
@@ -149,9 +161,12 @@ void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
     if (id < 0 || id >= matrix.outputs) return team.fail("embedding: an id lies outside the table");
     const char* panel = op.tensors[kTable].data + id / kPanel * matrix.panel_bytes();
     float* to = line_target(out.dtype, out.row(row), spare);
-    matrix.visit(
-        [&](auto form) { unpack_row<decltype(form)>(panel, id % kPanel, matrix.inputs, to); });
-    if (matrix.quantized())
+    float* slots = matrix.slots ? spare + matrix.inputs : to;
+    matrix.visit([&](auto form) { unpack_row(form, panel, id % kPanel, matrix.depth(), slots); });
+    const int32_t* order = matrix.order(op.tensors[kTable].data);
+    for (int64_t k = 0; k < matrix.slots; ++k)
+      if (uint32_t(order[k]) < matrix.inputs) to[order[k]] = slots[k];
+    if (matrix.equalized())
       map(
           matrix.inputs, [](F value, F scale) { return value * scale; }, to, to,
           matrix.input_scales(op.tensors[kTable].data));

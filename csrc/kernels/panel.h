@@ -34,10 +34,17 @@ constexpr int panel_slot(int output) {
 // Into L2. A line on its way to L1 holds one of the few buffers that the loads need too.
 CB_INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
-// Memory to fetch while a tile computes: `step` more bytes for each input.
+// Memory to fetch while a product computes: for each input and panel, `step` more bytes.
 struct Prefetch {
+  // Of panels of T, `panel_stride` elements apart.
+  template <class T>
+  static Prefetch of(const T* next, int64_t panel_stride) {
+    return {reinterpret_cast<const char*>(next), panel_stride * int64_t(sizeof(T)),
+            kPanel * sizeof(T)};
+  }
+
   const char* next;
-  int64_t step;
+  int64_t panel_bytes, step;
 };
 
 // c[Rows][Panels * kPanel] (+)= a[Rows][depth] x panels. Every output is one chain of FMAs in the
@@ -75,7 +82,7 @@ void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_st
   const T* const whole_lines = w + depth / kInputsPerLine * kInputsPerLine * kPanel;
   for (; w != whole_lines; w += kInputsPerLine * kPanel, a += kInputsPerLine) {
     CB_UNROLL
-    for (int p = 0; p < Panels; ++p) fetch(ahead.next + p * panel_stride * sizeof(T));
+    for (int p = 0; p < Panels; ++p) fetch(ahead.next + p * ahead.panel_bytes);
     ahead.next += kInputsPerLine * ahead.step;
     CB_UNROLL
     for (int k = 0; k < kInputsPerLine; ++k) one_input(k);
@@ -103,17 +110,16 @@ constexpr int tile_panels(int64_t rows) {
   return rows == 1 ? 4 : 2 * rows <= kFloatTileRows ? 2 : 1;
 }
 
-// The same product for any number of rows and panels. Meanwhile it fetches as many bytes as it
-// reads of `w`, from `next` on and laid out alike, spread evenly over the time that it takes.
+// The same product for any number of rows and panels. The tiles share the fetching out evenly.
 template <class T, class Stride>
 CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, Stride a_stride,
                                const T* w, int64_t panel_stride, int64_t depth, float* c,
-                               int64_t c_stride, bool add, const void* next) {
+                               int64_t c_stride, bool add, const Prefetch& next) {
   const int tiles = ceil_div(rows, kFloatTileRows);
-  const int step = (int(kPanel * sizeof(T)) + tiles - 1) / tiles;
+  const int step = (int(next.step) + tiles - 1) / tiles;
   for (int64_t p = 0; p < panels;) {
     const int wide = std::min<int64_t>(tile_panels(rows), panels - p);
-    Prefetch ahead{static_cast<const char*>(next) + p * panel_stride * sizeof(T), step};
+    Prefetch ahead{next.next + p * next.panel_bytes, next.panel_bytes, step};
     for (int row = 0, left = tiles; left; --left, ahead.next += step * depth) {
       const int height = int(rows - row) / left;
       with_constant<kFloatTileRows>(height, [&](auto n) __attribute__((always_inline)) {

@@ -33,16 +33,15 @@ CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) 
     total += codes;
   }
   run.scale = peak * (1.f / Form::Dot::kLargest);
-  if (Form::kZeroPoints) run.offset = -kZeroStep * reduce_sum(to_float(total));
-  if (constexpr int kBias = kCodeBias<typename Form::Dot>; kBias != 0)
-    run.offset = -kBias * reduce_sum(to_float(total));
+  const float step = Form::kZeroPoints ? Form::kStep : kCodeBias<typename Form::Dot>;
+  if (step != 0) run.offset = -step * reduce_sum(to_float(total));
 }
 
 template <class Form>
 CB_INLINE void copy(const float* x, int64_t count, typename Form::Run& run) {
   map(count, same, run.values, x);
   std::fill(run.values + count, run.values + Form::padded(count),
-            typename Form::Unit::Activation{});
+            std::decay_t<decltype(run.values[0])>{});
 }
 
 void check(Op& op) {
@@ -55,7 +54,7 @@ void check(Op& op) {
 
 void run(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor& x = op.tensors[kX];
-  float* spare = team.scratch<float>(x.width());
+  float* spare = team.scratch<float>(x.width() + Matrix(op).slots);
   for (int64_t row = begin; row < end; ++row)
     prepare_row(Matrix(op), op.tensors[kPacked].data, x.dtype, x.row(row),
                 row_block(op.tensors[kPrepared], row / kRowBlock), row % kRowBlock, spare);
@@ -67,11 +66,16 @@ const Register prepare({"prepare", 1 << kPrepared, 1, check, nullptr, run});
 
 void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
                  int64_t row, float* spare) {
-  const int64_t width = matrix.inputs;
+  const int64_t width = matrix.depth();
   matrix.visit([&](auto form) {
     using Form = decltype(form);
-    const float* in = read_line(dtype, line, width, spare);
-    if (Form::kQuantized) {
+    const float* in = read_line(dtype, line, matrix.inputs, spare);
+    if (Form::kRepacked && matrix.slots) {
+      const int32_t* order = matrix.order(packed);
+      for (int64_t k = 0; k < width; ++k)
+        spare[matrix.inputs + k] = uint32_t(order[k]) < matrix.inputs ? in[order[k]] : 0;
+      in = spare + matrix.inputs;
+    } else if (Form::kQuantized && !Form::kRepacked) {
       map(
           width, [](F value, F scale) { return value * scale; }, spare, in,
           matrix.input_scales(packed));

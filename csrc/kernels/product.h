@@ -17,7 +17,7 @@ inline RowBlock row_block(const Tensor& prepared, int64_t block) {
           std::min(kRowBlock, prepared.shape[0] - block * kRowBlock)};
 }
 
-// Makes `line` one row of a block. `spare` has room for the inputs. Defined in prepare.cpp.
+// Makes `line` one row of a block. `spare` has room for the inputs and slots. In prepare.cpp.
 void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
                  int64_t row, float* spare);
 

@@ -11,11 +11,17 @@ struct TileOperands {
   // A tile that is not full repeats its last row, which stores the same sums again.
   CB_INLINE const A* inputs(int row) const { return a + std::min(row, rows - 1) * a_stride; }
   CB_INLINE float* outputs(int row) const { return c + std::min(row, rows - 1) * c_stride; }
+  // What to fetch while reading element `index` of a panel.
+  CB_INLINE const char* ahead(int panel, int64_t index) const {
+    return next + panel * next_stride + index * sizeof(W);
+  }
 
   int rows;
   const A* a;
   int64_t a_stride;
-  const W *w, *next;
+  const W* w;
+  const char* next;
+  int64_t next_stride;
   int64_t panel_stride, depth;
   float* c;
   int64_t c_stride;
@@ -31,7 +37,7 @@ struct TiledUnit {
 
   static void multiply(int64_t rows, int64_t panels, const A* a, int64_t a_stride, const W* w,
                        int64_t panel_stride, int64_t depth, float* c, int64_t c_stride, bool add,
-                       const void* next) {
+                       const Prefetch& ahead) {
     constexpr int kMostRows = Tile::kMostGroups * Tile::kGroupRows;
     const int64_t wide = rows <= Tile::kGroupRows ? 4 : 2;
     for (int64_t p = 0; p < panels; p += wide)
@@ -40,7 +46,8 @@ struct TiledUnit {
                                           a + row * a_stride,
                                           a_stride,
                                           w + p * panel_stride,
-                                          static_cast<const W*>(next) + p * panel_stride,
+                                          ahead.next + p * ahead.panel_bytes,
+                                          ahead.panel_bytes,
                                           panel_stride,
                                           depth,
                                           c + row * c_stride + p * kPanel,

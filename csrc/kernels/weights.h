@@ -1,12 +1,13 @@
 // The layouts of packed weights, and of the activations that are multiplied by them.
 #pragma once
 
+#include "kernels/byte_codes.h"
 #include "kernels/unit.h"
 
 namespace cb {
 
-// Mirrored by Format in kernels/linear.py. The float formats have the numbers of their dtypes.
-enum class Format : int64_t { f32, bf16, f16, int8, int4 };
+// Mirrored by Kind in kernels/formats.py. The float formats have the numbers of their dtypes.
+enum class Format : int64_t { f32, bf16, f16, int8, int4, grid8, grid4, float8 };
 
 // Activations are laid out in blocks of this many rows. A block is multiplied by all the weights
 // before the next one, and its share of one run of inputs stays in L2.
@@ -24,7 +25,7 @@ template <class T>
 struct FloatFormat {
   using Element = T;
   using Unit = FloatUnit<T>;
-  static constexpr bool kQuantized = false;
+  static constexpr bool kQuantized = false, kRepacked = false;
   // A run of a panel (8 KiB in 16 bits) stays in L1 while all the rows pass it.
   static constexpr int kRun = 256;
   struct Run {
@@ -43,33 +44,59 @@ struct FloatFormat {
   }
 };
 
-// A quantized panel is a float32 scale per output, and then Groups. A weight is
-//   input scale * output scale * group scale * (code - zero point).
-// The input scales follow the last panel, and are applied to the activations.
-template <int Bits, int GroupSize, class DotProduct>
-struct IntegerFormat {
-  using Dot = DotProduct;
-  static constexpr bool kQuantized = true, kZeroPoints = Bits == 4;
-  static constexpr int kBits = Bits, kGroup = GroupSize, kPerWord = 32 / Bits, kRun = Dot::kBlock;
-  static_assert(kGroup % kRun == 0);
+// A group's 16-bit tag is a float from 2^-15 up to 2, with 4 bits of exponent and no sign. Its
+// lowest 6 bits double as the zero point, in quarters, so that zero points take no room.
+constexpr uint32_t kZeroMask = 63;
+constexpr float kZeroStep = 0.25f;
 
-  struct Group {
-    uint32_t tags[kLanes];  // 16 bits for output i, and above them those for i + kLanes.
-    uint32_t codes[kGroup / kPerWord][2][kLanes];
-  };
+CB_INLINE F tag_scale(U tag) { return F((tag << 11) | (112u << 23)); }
+CB_INLINE F tag_zero_steps(U tag) { return to_float(I(tag & kZeroMask)); }
+// Rounds down. The scale must be in range.
+CB_INLINE U scale_tag(F scale) { return (U(scale) >> 11) & 0xffff; }
+
+// What the formats of integer codes share. Codes of 8 bits are held signed, and of 4 unsigned.
+template <int Bits, class DotProduct>
+struct IntegerCodes {
+  using Dot = DotProduct;
+  static constexpr bool kQuantized = true;
+  static constexpr int kBits = Bits, kPerWord = 32 / Bits, kRun = Dot::kBlock;
+  static constexpr int64_t kRunBytes = kRun / kPerWord * kPanel * sizeof(uint32_t);
 
   struct Run {
     typename Dot::Activation values[kRun];
     float scale;
     float offset;  // What each step of a zero point, or undoing kCodeBias, adds to the product.
   };
+};
 
-  static constexpr int64_t kHeader = kPanel * sizeof(float);
+// A quantized panel is a float32 scale per output, and then Groups. A weight is
+//   input scale * output scale * group scale * (code - zero point).
+// The input scales follow the last panel, and are applied to the activations.
+template <int Bits, int GroupSize, class Dot>
+struct IntegerFormat : IntegerCodes<Bits, Dot> {
+  static constexpr bool kRepacked = false, kZeroPoints = Bits == 4;
+  static constexpr int kGroup = GroupSize, kRuns = kGroup / Dot::kBlock;
+  static constexpr float kStep = kZeroStep;
+  static_assert(kGroup % Dot::kBlock == 0);
+
+  struct Group {
+    uint32_t tags[kLanes];  // 16 bits for output i, and above them those for i + kLanes.
+    uint32_t codes[kGroup * Bits / 32][2][kLanes];
+  };
+
+  static constexpr int64_t kHeader = kPanel * sizeof(float), kMostPerRun = sizeof(Group) / kRuns;
   static int64_t panel_bytes(int64_t inputs) {
     return round_up(kHeader + ceil_div(inputs, kGroup) * sizeof(Group), 64);
   }
-  static const Group* groups(const char* panel) {
-    return reinterpret_cast<const Group*>(panel + kHeader);
+  // Where in its panel a run's tags and codes lie.
+  static int64_t tags_at(uint64_t run) { return kHeader + run / kRuns * sizeof(Group); }
+  static int64_t codes_at(uint64_t run) {
+    return tags_at(run) + sizeof(U) + run % kRuns * IntegerFormat::kRunBytes;
+  }
+  // `zero` counts kSteps, from the codes as Dot::unpack gives them.
+  static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
+    const U own = half ? load_as<U>(tags) >> 16 : load_as<U>(tags) & 0xffff;
+    scale = tag_scale(own), zero = tag_zero_steps(own);
   }
 };
 
@@ -77,23 +104,67 @@ struct IntegerFormat {
 using Int8 = IntegerFormat<8, 64, Dot8>;
 using Int4 = IntegerFormat<4, 32, Dot4>;
 
-// A group's 16-bit tag is a float from 2^-15 up to 2, with 4 bits of exponent and no sign. Its
-// lowest 6 bits double as the zero point, in quarters, so that zero points take no room.
-constexpr uint32_t kZeroMask = 63;
-constexpr float kZeroStep = 0.25f;
+// The next two hold the weights of a checkpoint that is already quantized. Where its groups are not
+// whole runs of neighbours, the inputs are sorted into slots by group, and some slots stay empty.
+// The int32 input of each slot then follows the last panel.
+constexpr int kLargestGroup = 256;
 
-CB_INLINE U tags_of(const uint32_t* words, int half) {
-  return half ? load_as<U>(words) >> 16 : load_as<U>(words) & 0xffff;
-}
-CB_INLINE F tag_scale(U tag) { return F((tag << 11) | (112u << 23)); }
-CB_INLINE F tag_zero_steps(U tag) { return to_float(I(tag & kZeroMask)); }
-// Rounds down. The scale must be in range.
-CB_INLINE U scale_tag(F scale) { return (U(scale) >> 11) & 0xffff; }
+// A weight is scale * (code - zero point). A group is 2^shift runs: a tag for each output, and then
+// the codes. A tag is a float32 scale whose lowest byte has made way for the unsigned zero point.
+template <int Bits, class Dot>
+struct GridFormat : IntegerCodes<Bits, Dot> {
+  static constexpr bool kRepacked = true, kZeroPoints = true;
+  static constexpr float kStep = 1;
+  static constexpr int64_t kHeader = 0, kTagBytes = 2 * sizeof(U);
+  static constexpr int64_t kMostPerRun = kTagBytes + GridFormat::kRunBytes;
 
-// What the ints of every linear op start with.
+  explicit GridFormat(int shift) : shift(shift) {}
+  int group() const { return Dot::kBlock << shift; }
+  int64_t panel_bytes(int64_t inputs) const {
+    return round_up(tags_at(ceil_div(inputs, group()) << shift), 64);
+  }
+  int64_t tags_at(int64_t run) const {
+    return (run >> shift) * (kTagBytes + (GridFormat::kRunBytes << shift));
+  }
+  int64_t codes_at(int64_t run) const {
+    return ((run >> shift) + 1) * kTagBytes + run * GridFormat::kRunBytes;
+  }
+  static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
+    const U own = load_as<U>(tags + half * sizeof(U));
+    scale = F(own & ~0xffu);
+    zero = to_float(I(own & 0xff) - (Bits == 8 ? 128 - kCodeBias<Dot> : 0));
+  }
+
+  int shift;
+};
+
+// A weight is scale * code, with codes in kE4M3. Activations stay floats.
+struct Float8Format {
+  static constexpr bool kQuantized = false, kRepacked = true;
+  static constexpr int kGroup = 128, kRun = FloatFormat<F16>::kRun;
+  struct Run {
+    float values[kRun];
+  };
+  struct Group {
+    float scales[kPanel];
+    Float8 codes[kGroup][kPanel];
+  };
+
+  static constexpr int group() { return kGroup; }
+  static int64_t padded(int64_t inputs) { return inputs; }
+  static int64_t panel_bytes(int64_t inputs) {
+    return round_up(ceil_div(inputs, kGroup) * sizeof(Group), 64);
+  }
+};
+
+// What the ints of every linear op start with. The first is format + 16 * shift + 64 * slots.
 struct Matrix {
   explicit Matrix(const Op& op)
-      : format(Format(op.ints[0])), outputs(op.ints[1]), inputs(op.ints[2]) {}
+      : format(Format(op.ints[0] & 15)),
+        shift(op.ints[0] >> 4 & 3),
+        slots(op.ints[0] >> 6),
+        outputs(op.ints[1]),
+        inputs(op.ints[2]) {}
 
   // Calls body(format{}).
   template <class Body>
@@ -101,27 +172,35 @@ struct Matrix {
     if (format == Format::f32) return body(FloatFormat<float>{});
     if (format == Format::bf16) return body(FloatFormat<BF16>{});
     if (format == Format::f16) return body(FloatFormat<F16>{});
+    if (format == Format::grid8) return body(GridFormat<8, Dot8>(shift));
+    if (format == Format::grid4) return body(GridFormat<4, Dot4>(shift));
+    if (format == Format::float8) return body(Float8Format{});
     return format == Format::int8 ? body(Int8{}) : body(Int4{});
   }
 
+  // How many terms a product has.
+  int64_t depth() const { return slots ? slots : inputs; }
   int64_t panels() const { return ceil_div(outputs, kPanel); }
   int64_t panel_bytes() const {
-    return visit([&](auto f) { return f.panel_bytes(inputs); });
+    return visit([&](auto f) { return f.panel_bytes(depth()); });
   }
-  bool quantized() const { return format >= Format::int8; }
-  int64_t bytes() const { return panels() * panel_bytes() + quantized() * inputs * sizeof(float); }
+  bool equalized() const { return format == Format::int8 || format == Format::int4; }
+  bool repacked() const { return format >= Format::grid8; }
+  int64_t bytes() const { return panels() * panel_bytes() + (equalized() ? inputs : slots) * 4; }
   float* input_scales(char* packed) const {
     return reinterpret_cast<float*>(packed + panels() * panel_bytes());
   }
+  int32_t* order(char* packed) const { return reinterpret_cast<int32_t*>(input_scales(packed)); }
   // Of prepared activations.
   int64_t row_bytes() const {
     return visit([&](auto f) {
-      return int64_t(ceil_div(inputs, f.kRun) * sizeof(typename decltype(f)::Run));
+      return int64_t(ceil_div(depth(), f.kRun) * sizeof(typename decltype(f)::Run));
     });
   }
 
   void check(const Op& op) const {
-    op.require(format >= Format::f32 && format <= Format::int4, "the weight format is unknown");
+    op.require(format <= Format::float8 && slots >= 0 && slots <= (repacked() ? 1 << 28 : 0),
+               "the weight format is unknown");
     op.require(outputs > 0 && inputs > 0 && outputs <= INT32_MAX && inputs <= 1 << 28,
                "a weight needs at least one input and one output");
   }
@@ -138,7 +217,8 @@ struct Matrix {
   }
 
   Format format;
-  int64_t outputs, inputs;
+  int shift;
+  int64_t slots, outputs, inputs;
 };
 
 }  // namespace cb

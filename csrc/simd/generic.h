@@ -26,6 +26,9 @@ CB_INLINE U load_u16(const void* from) {
 
 // The values must fit.
 CB_INLINE void store_ints(float* to, I x) { store_as(to, to_float(x)); }
+CB_INLINE void store_ints(int8_t* to, I x) {
+  for (int i = 0; i < kLanes; ++i) to[i] = x[i];
+}
 CB_INLINE void store_ints(int16_t* to, I x) {
   using Narrow = int16_t __attribute__((vector_size(kLanes * 2)));
   store_as(to, __builtin_convertvector(x, Narrow));

@@ -14,6 +14,7 @@ struct Case {
   int64_t window = 0;
   double soft_cap = 0;
   bool alibi_and_sinks = false;
+  int64_t code = -1;  // Of a cache of bytes.
 };
 
 constexpr double kScale = 0.3;
@@ -30,7 +31,9 @@ class Batch {
         value_(Array::random(c_.type, {total(1), c_.kv_heads, c_.head_size})),
         slopes_(Array::random(Dtype::f32, {c_.heads}, 0.05)),
         sinks_(Array::random(Dtype::f32, {c_.heads}, 3)),
-        cache_(c_.type, {count_ + blocks_each_, c_.kv_heads, c_.block_size, 2 * c_.head_size}),
+        cache_(c_.code < 0 ? c_.type : Dtype::u8,
+               {count_ + blocks_each_, c_.kv_heads, c_.block_size,
+                2 * c_.head_size + (c_.code < 0 ? 0 : 4)}),
         table_(Dtype::i32, {count_, blocks_each_}),
         starts_(Dtype::i32, {count_ + 1}),
         lengths_(Dtype::i32, {count_}) {
@@ -44,14 +47,15 @@ class Batch {
         slots.set(token++, block * c_.block_size + i % c_.block_size);
       }
     }
-    run(op("write_kv", {key_, value_, slots, cache_}));
+    if (c_.code >= 0) snap(key_), snap(value_);
+    run(op("write_kv", {key_, value_, slots, cache_}, {c_.code}));
   }
 
   Array attend() const {
     Array out(Dtype::f32, {total(0), c_.heads, c_.head_size});
     std::vector<Tensor> tensors{out, query_, cache_, table_, starts_, lengths_};
     if (c_.alibi_and_sinks) tensors.insert(tensors.end(), {slopes_, sinks_});
-    run(op("attention", tensors, {c_.window}, {kScale, c_.soft_cap}));
+    run(op("attention", tensors, {c_.window, 0, c_.code}, {kScale, c_.soft_cap}));
     return out;
   }
 
@@ -71,6 +75,20 @@ class Batch {
   }
 
  private:
+  // Moves lines onto the grid of the cache's code, each with its largest number and its own scale.
+  void snap(Array& lines) const {
+    constexpr double kLargest[] = {448, 57344, 127};
+    constexpr int kDigits[] = {4, 3, 7};
+    for (int64_t i = 0; i < lines.numel(); ++i) {
+      const int64_t line = i / c_.head_size;
+      const double x =
+          kLargest[c_.code] * (i % c_.head_size == line % c_.head_size ? -1 : lines[i]);
+      const int top = std::ilogb(kLargest[c_.code]);
+      const int unit = c_.code == 2 ? 0 : std::max(std::ilogb(x), top - 12) + 1 - kDigits[c_.code];
+      lines.set(i, std::ldexp(std::round(std::ldexp(x, -unit)), unit - top - 1 - line % 3));
+    }
+  }
+
   int64_t total(int which) const {
     int64_t sum = 0;
     for (const auto& request : c_.requests) sum += request[which];
@@ -111,6 +129,9 @@ const Test right("attention is right for prefill, decode and both at once", [] {
       {Dtype::f16, 2, 1, 16, 32, {{30, 90}, {1, 530}}, 37},
       {Dtype::f32, 2, 1, 33, 32, {{7, 40}, {1, 34}}, 0, 1.5},
       {Dtype::bf16, 4, 2, 8, 64, {{5, 70}, {1, 600}}, 0, 0, true},
+      {Dtype::f32, 3, 1, 64, 64, {{21, 21}, {1, 70}, {3, 67}}, 0, 0, false, 0},
+      {Dtype::f32, 2, 2, 41, 96, {{30, 90}, {1, 530}}, 37, 0, false, 1},
+      {Dtype::bf16, 4, 2, 72, 128, {{5, 70}, {1, 600}}, 0, 1.5, true, 2},
   };
   for (const Case& each : cases) {
     describe("case", {&each - cases});

@@ -1,13 +1,14 @@
 // Packing, embedding look-ups and matrix products, in every weight format.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "tests/harness.h"
 
 namespace cb::test {
 namespace {
 
-enum Format { kF32, kBf16, kF16, kInt8, kInt4 };
+enum Format { kF32, kBf16, kF16, kInt8, kInt4, kGrid8, kGrid4, kFloat8 };
 constexpr Format kFormats[] = {kF32, kBf16, kF16, kInt8, kInt4};
 
 Dtype source_type(Format format) { return format < kInt8 ? Dtype(format) : Dtype::bf16; }
@@ -20,6 +21,16 @@ class Linear {
         ints_{format, outputs, inputs},
         packed_(Dtype::u8, {size(0)}) {
     run(op("pack", {packed_, weight}, ints_));
+  }
+
+  // `order` has the input of each slot, or is empty.
+  Linear(Format format, int shift, const Array& coded, const std::vector<double>& order)
+      : outputs(coded.shape[0]),
+        inputs(coded.width()),
+        ints_{format + 16 * shift + 64 * int64_t(order.size()), outputs, inputs},
+        packed_(Dtype::u8, {size(0)}) {
+    const Array slots = Array::of(Dtype::i32, order);
+    run(op("repack", {packed_, coded, order.empty() ? Tensor{} : Tensor(slots)}, ints_));
   }
 
   // The weights as they are held.
@@ -208,6 +219,51 @@ const Test grouped("a product with a chosen matrix equals the plain one", [] {
       Array flat(Dtype::f32, {2 * rows, 69});
       for (int64_t i = 0; i < x.numel(); ++i) flat.set(i, x[i]);
       expect(linear.chosen_times(x).same_bits(linear.times(flat)), "the bits are the same");
+    }
+});
+
+double float8_value(int code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const double size = exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9);
+  return code & 128 ? -size : size;
+}
+
+// Random weights as kernels/coded.py writes them. Input k is in group group_of(k).
+Array coded_weights(Format format, int64_t outputs, int64_t inputs,
+                    const std::function<int64_t(int64_t)>& group_of, std::vector<double>& values) {
+  Array coded(Dtype::i64, {outputs, inputs});
+  const int levels = format == kGrid4 ? 16 : 256, kind = format == kFloat8 ? 3 : 1 + (levels > 16);
+  for (int64_t i = 0; i < coded.numel(); ++i) {
+    const int64_t group = i / inputs * 7 + group_of(i % inputs);
+    const float scale = (group % 2 ? -1 : 1) * (1024 + group * 37 % 1024) * 0x1p-16f;
+    const int zero = format == kFloat8 ? 0 : group * 85 % levels;
+    int code = uniform() * levels;
+    if (format == kFloat8 && (code & 127) == 127) --code;
+    uint32_t scale_bits;
+    std::memcpy(&scale_bits, &scale, 4);
+    coded.as<uint64_t>()[i] = uint64_t(scale_bits) << 32 | kind << 16 | zero << 8 | code;
+    values.push_back(scale * (format == kFloat8 ? float8_value(code) : code - zero));
+  }
+  return coded;
+}
+
+const Test repacked("quantized weights are repacked unchanged, and multiply right", [] {
+  for (Format format : {kGrid8, kGrid4, kFloat8})
+    for (int turn = 0; turn < 5; ++turn) {
+      // In the last turn, three groups take turns, and each is sorted into 128 slots.
+      const int shift = turn == 4 || format == kFloat8 ? 2 : turn, inputs = 301;
+      const auto group_of = [&](int64_t k) { return turn == 4 ? k % 3 : k >> (5 + shift); };
+      std::vector<double> values, order(turn == 4 ? 384 : 0, -1);
+      for (int k = 0; turn == 4 && k < inputs; ++k) order[k % 3 * 128 + k / 3] = k;
+      const Linear linear(format, shift, coded_weights(format, 37, inputs, group_of, values),
+                          order);
+      describe("format, turn", {format, turn});
+      expect(linear.unpacked() == values, "the values are the same");
+      for (int rows : {1, 3 + turn, 34}) {
+        Array x(Dtype::f32, {rows, inputs});
+        for (int64_t i = 0; i < x.numel(); ++i) x.set(i, int(uniform() * 3) - 1);
+        expect_product(linear, x, 2e-5);
+      }
     }
 });
 

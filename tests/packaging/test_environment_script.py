@@ -77,3 +77,13 @@ def test_a_failed_install_is_not_remembered_as_done(project):
         done = shell(project, PROVIDE)
         assert done.returncode != 0
         assert "No matching distribution" in done.stderr
+
+
+def test_a_second_environment_shares_the_gpu_packages(project):
+    with zipfile.ZipFile(project / "demo-2-py3-none-any.whl", "a") as wheel:
+        wheel.writestr("nvidia/library", "large")
+        wheel.writestr("triton/library", "large")
+    for name in ("vllm-1", "vllm-2"):
+        assert shell(project, PROVIDE.replace("demo", name, 1)).returncode == 0
+    one, other = project.glob(".venvs/vllm-*/lib/python*/site-packages/nvidia/library")
+    assert one.samefile(other)

@@ -110,3 +110,10 @@ def test_vllm_still_spawns_after_a_question_about_gpus():
     from vllm.utils import system_utils
 
     assert "cuda_is_in_bad_fork()" in inspect.getsource(system_utils._maybe_force_spawn)
+
+
+def test_vllm_still_refuses_speculation_to_standalone_runners():
+    from vllm.config import VllmConfig
+
+    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    assert '"speculative decoding"' in inspect.getsource(inspect.unwrap(lacking))

@@ -45,7 +45,8 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8.*Use --kv-cache-dtype auto"),
+        ({"kv_cache_dtype": "fp8_inc"}, "--kv-cache-dtype fp8_inc.*Use auto.*fp8_e5m2"),
+        ({"quantization": "cpu_repacked"}, "nothing to repack"),
         ({"block_size": 16}, "--block-size 16.*multiple of 32"),
         ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
         ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
@@ -63,8 +64,11 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
             "NixlConnector is not supported",
         ),
         (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "speculative decoding.*Remove --speculative-config",
+            {
+                "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+                "enable_lora": True,
+            },
+            "--speculative-config with LoRA",
         ),
         ({"enable_dbo": True, "block_size": 8}, "(?s)--enable-dbo.*--block-size 8"),
     ],
@@ -87,12 +91,32 @@ def test_what_experts_lack_is_refused(tmp_path, options, message):
         configure(tmp_path, "qwen3_moe", "Qwen3MoeForCausalLM", **options)
 
 
-@pytest.mark.parametrize("requested", [None, "cpu_int4"])
-@pytest.mark.parametrize("method", ["awq", "bitsandbytes"])
-def test_a_quantized_checkpoint_is_refused(tmp_path, method, requested):
-    hf = {"quantization_config": {"quant_method": method, "bits": 4, "group_size": 128}}
-    with pytest.raises(Refusal, match=f"already quantized, with {method}.*16- or 32-bit"):
-        configure(tmp_path, hf=hf, quantization=requested)
+def compressed(form, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq of 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "layout marlin"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "layout gemv"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("pack-quantized", num_bits=2), "int2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_scheme_that_we_lack_is_refused(tmp_path, scheme, name):
+    with pytest.raises(Refusal, match=f"quantized with .*{name}.*Use a GPTQ.*cpu_int8"):
+        configure(tmp_path, hf={"quantization_config": scheme})
+
+
+def test_a_checkpoint_is_not_quantized_twice(tmp_path):
+    hf = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    with pytest.raises(Refusal, match=r"already quantized, with awq.*Remove --quantization"):
+        configure(tmp_path, hf=hf, quantization="cpu_int4")
 
 
 @pytest.mark.parametrize(

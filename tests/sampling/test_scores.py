@@ -52,7 +52,8 @@ def test_masks(logits: torch.Tensor, spare_words: int, data: st.DataObject) -> N
     expected = logits.clone()
     expected[rows] = expected[rows].masked_fill(~allowed, -math.inf)
 
-    sampling.mask_(logits, rows, masks)
+    numbers = [rows.index(row) if row in rows else -1 for row in range(len(logits))]
+    sampling.mask_(logits, numbers, masks)
     assert torch.equal(logits, expected)
 
 

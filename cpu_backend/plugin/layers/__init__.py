@@ -4,9 +4,11 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from safetensors import SafetensorError
+from vllm.config import ModelConfig, VllmConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin import compat, quantization
@@ -21,6 +23,7 @@ from cpu_backend.plugin.layers import (
     rotary,
 )
 from cpu_backend.plugin.layers.packing import Packer, require_finite
+from cpu_backend.plugin.published import reading
 
 
 @contextmanager
@@ -36,15 +39,30 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         for module in model.modules():
             recurrent.require_supported(module)
         packer.adopt(model)
+        _read_published(model, config.model_config)
 
-    with closing(packer), compat.on_model_created(prepare):
-        yield
+    try:
+        with closing(packer), compat.on_model_created(prepare):
+            yield
+    except SafetensorError as error:
+        raise Refusal(
+            f"A file of {config.model_config.model} is cut short or damaged ({error}). Download or "
+            "export the checkpoint again."
+        ) from error
     for model in models:
         for name, parameter in model.named_parameters():
             require_finite(name, parameter)
         for module in model.modules():
             for kind in (activations, encoders, experts, latent, linear, norms, recurrent, rotary):
                 kind.bind(module)
+
+
+def _read_published(model: Any, config: ModelConfig) -> None:
+    if scheme := quantization.published_scheme(config):
+        load, conv1d = model.load_weights, config.hf_config.model_type == "gpt2"
+        model.load_weights = lambda weights: load(
+            reading.as_plain(weights, scheme, config.dtype, conv1d)
+        )
 
 
 @contextmanager

@@ -18,13 +18,15 @@ from vllm.model_executor.model_loader.reload.meta import CopyCounter
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
 
 from cpu_backend.errors import Refusal
-from cpu_backend.kernels import linear, pages
+from cpu_backend.kernels import coded, linear, pages
 from cpu_backend.plugin.layers.experts import PackedExpertsMethod
 from cpu_backend.plugin.layers.linear import (
     PackedEmbeddingMethod,
     PackedLinearMethod,
     UnpackedLinearMethod,
 )
+from cpu_backend.plugin.published import carrier
+from cpu_backend.plugin.published.scheme import CURE
 
 # An error in the output head goes straight into the logits, with no later layer to average it.
 _MIN_VOCABULARY_BITS = 8
@@ -106,7 +108,9 @@ class _Matrix:
         self._packer = packer
         self._size = weight.numel()
         self._arrived = 0
-        weight.packed_format = linear.Format.of(weight.dtype, bits)
+        self._coded: torch.Tensor | None = None
+        self._coded_count = 0
+        weight.to_be_packed = True
         # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
         weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
 
@@ -118,7 +122,7 @@ class _Matrix:
             param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any
         ) -> Any:
             self._require_loadable(loaded_weight)
-            with CopyCounter() as counter:
+            with carrier.received_by(self._place_of_codes), CopyCounter() as counter:
                 result = load(param, loaded_weight, *args, **kwargs)
             self._arrived += counter.copied_numel
             if self._arrived >= self._size:
@@ -136,8 +140,16 @@ class _Matrix:
                 f"The checkpoint lacks all or part of {self._name}, so the model would give "
                 "nonsense. Check that it is complete and belongs to its config.json."
             )
-        require_finite(self._name, self.weight)
-        self.weight.packed = linear.pack(self.weight.data, self._bits)
+        packed = None
+        if self._coded is not None:
+            # Parts that were quantized in different ways, or not at all, share only their values.
+            packed = None if self._coded_count < self._arrived else coded.pack(self._coded)
+            if packed is None:
+                coded.add_values(self._coded, self.weight.data)
+        if packed is None:
+            require_finite(self._name, self.weight)
+            packed = linear.pack(self.weight.data, self._bits)
+        self.weight.packed = packed
         self._free()
 
     def pack_for(self, layer: Any) -> None:
@@ -147,7 +159,18 @@ class _Matrix:
         else:
             self._free()
 
+    def _place_of_codes(self, part: torch.Tensor) -> torch.Tensor | None:
+        weight = self.weight
+        if part.untyped_storage().data_ptr() != weight.untyped_storage().data_ptr():
+            return None
+        if self._coded is None:
+            self._coded = pages.fresh(8 * self._size).view(torch.int64).view(weight.shape)
+        self._coded_count += part.numel()
+        offset = self._coded.storage_offset() + part.storage_offset() - weight.storage_offset()
+        return self._coded.as_strided(part.shape, part.stride(), offset)
+
     def _free(self) -> None:
+        self._coded = None
         self.weight.data = torch.empty(0, dtype=self.weight.dtype)
         self._packer.advance(self._size)
 
@@ -155,7 +178,7 @@ class _Matrix:
         if not part.is_floating_point() or part.itemsize < 2:
             raise Refusal(
                 f"The checkpoint stores {self._name} as {part.dtype}, so it is already quantized, "
-                "in a way that cpu-backend cannot read. Load the 16- or 32-bit checkpoint."
+                f"in a way that its config.json does not state or cpu-backend cannot read. {CURE}"
             )
         if self.weight.numel() == 0:
             raise Refusal(

@@ -1,6 +1,8 @@
 """The requests of one step, laid out in the static buffers that the model reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +38,15 @@ class _CacheGroup:
             slots[index] = blocks[source + position // size] * size + position % size
 
 
+class Pick(NamedTuple):
+    """A token of the batch whose logits are needed: each row's last, or those that meet drafts."""
+
+    row: int
+    place: int
+    length: int
+    """Of the request, up to and including this token."""
+
+
 class Batch:
     """Refilled at every step.
 
@@ -51,10 +62,7 @@ class Batch:
         self.seats: list[int] = []
         self.ready: list[bool] = []
         """Whether each row reaches its request's last known token, and so yields a new one."""
-
-        self.seats_buffer = torch.zeros_like(buffers.seq_lens)
-        self.lengths_buffer = buffers.seq_lens
-        self._starts_buffer = buffers.query_start_loc
+        self.picks: list[Pick] = []
 
         # Unlike vLLM's table, this one takes memory only as it fills.
         self._history = np.zeros((states.max_num_reqs, states.max_model_len + 1), np.int64)
@@ -66,7 +74,6 @@ class Batch:
         self._known = _cells(states.total_len)
 
         self._counting = _cells(torch.arange(self._width))
-        self._seats = _cells(self.seats_buffer)
         self._lengths = _cells(buffers.seq_lens)
         self._starts = _cells(buffers.query_start_loc)
         self._input_ids = _cells(buffers.input_ids)
@@ -83,17 +90,25 @@ class Batch:
             )
         ]
 
-    def fill(self, token_counts: dict[str, int]) -> None:
-        """Lay out the next `token_counts[id]` tokens of each request, in that order."""
-        self.request_ids, self.seats, self.ready = list(token_counts), [], []
+    def fill(self, token_counts: dict[str, int], drafts: Mapping[str, list[int]]) -> None:
+        """Lay out the next `token_counts[id]` tokens of each request, in that order.
+
+        A request's drafts are the last of its tokens. The scheduler may pad them with -1.
+        """
+        self.request_ids, self.seats, self.ready, self.picks = list(token_counts), [], [], []
         start = 0
         for row, (request_id, count) in enumerate(token_counts.items()):
             seat = self._seat_of[request_id]
             first = self._computed[seat]
             length, stop, source = first + count, start + count, seat * self._width
+            guesses = drafts.get(request_id, ())
+            self.picks.append(Pick(row, stop - len(guesses) - 1, length - len(guesses)))
+            for offset, token in enumerate(guesses, -len(guesses)):
+                self._tokens[source + length + offset] = max(token, 0)
+                if token >= 0:
+                    self.picks.append(Pick(row, stop + offset, length + offset + 1))
             self._input_ids[start:stop] = self._tokens[source + first : source + length]
             self._positions[start:stop] = self._counting[first:length]
-            self._seats[row] = seat
             self._lengths[row] = length
             self._starts[row + 1] = stop
             for group in self._groups:
@@ -108,16 +123,22 @@ class Batch:
         self._tokens[seat * self._width + known] = token
         self._known[seat] = known + 1
 
-    def history(self, row: int) -> NDArray[np.int64]:
-        """Every known token of a row's request: its prompt, then its output."""
-        seat = self.seats[row]
+    def known(self, seat: int) -> NDArray[np.int64]:
+        """A request's prompt, and then its output."""
         return self._history[seat, : self._known[seat]]
+
+    def context(self, pick: Pick) -> NDArray[np.int64]:
+        """The tokens that a pick's logits follow, drafts included."""
+        return self._history[self.seats[pick.row], : pick.length]
+
+    def draft_after(self, pick: Pick) -> int:
+        return self._tokens[self.seats[pick.row] * self._width + pick.length]
 
     def span(self, row: int) -> tuple[int, range]:
         """Where a row's tokens start in the batch, and their positions in the request."""
         start, length = self._starts[row], self._lengths[row]
         return start, range(length - (self._starts[row + 1] - start), length)
 
-    def last_tokens(self) -> torch.Tensor:
-        """The index in the batch of each row's last token."""
-        return self._starts_buffer[1 : len(self.seats) + 1] - 1
+    def picked(self) -> torch.Tensor:
+        """The place in the batch of each pick."""
+        return torch.tensor([pick.place for pick in self.picks])

@@ -4,10 +4,8 @@ import torch
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.pp_utils import PPHandler
 
-from cpu_backend.plugin.runner.batch import Batch
 
-
-def describe(batch: Batch, state: BatchReqState, buffers: InputBuffers) -> InputBatch:
+def describe(state: BatchReqState, buffers: InputBuffers) -> InputBatch:
     """vLLM's view of a filled batch: slices of the static buffers, with one logit per row."""
     rows, tokens = len(state.req_ids), state.num_tokens
     seats = torch.from_numpy(state.idx_mapping_np)
@@ -29,7 +27,7 @@ def describe(batch: Batch, state: BatchReqState, buffers: InputBuffers) -> Input
         input_ids=buffers.input_ids[:tokens],
         positions=buffers.positions[:tokens],
         is_padding=buffers.is_padding[:tokens].fill_(False),
-        logits_indices=batch.last_tokens(),
+        logits_indices=starts[1:] - 1,
         cu_num_logits=logit_starts,
         cu_num_logits_np=logit_starts.numpy(),
         has_structured_output_reqs=False,

@@ -1,5 +1,6 @@
 """Log-probabilities of sampled tokens and their alternatives."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -33,9 +34,13 @@ def top_count(requested: int, vocabulary: int) -> int:
 
 
 def report_logprobs(
-    logits: torch.Tensor, reports: dict[int, Report], tokens: list[int], normalize: bool
+    logits: torch.Tensor,
+    reports: dict[int, Report],
+    tokens: list[int],
+    rows: list[int],
+    normalize: bool,
 ) -> LogprobsLists:
-    """Score the batch rows that `reports` names. `logits` holds those rows alone.
+    """Score the picks that `reports` names. `logits` holds those alone, `rows` each pick's row.
 
     Each result lists the sampled token first. vLLM cuts it to the width that its request chose.
     """
@@ -44,8 +49,9 @@ def report_logprobs(
     ids = np.zeros((len(reports), 1 + width), np.int32)
     if top:
         ids[:, 1 : 1 + top] = sampling.top_tokens(logits, top).numpy()
-    for index, (row, report) in enumerate(reports.items()):
-        ids[index, : 1 + len(report.named)] = (tokens[row], *report.named)
+    for index, (pick, report) in enumerate(reports.items()):
+        ids[index, : 1 + len(report.named)] = (tokens[pick], *report.named)
     scores, ranks = sampling.score_tokens(logits, torch.from_numpy(ids), normalize)
-    starts = list(accumulate((row in reports for row in range(len(tokens))), initial=0))
+    counts = Counter(rows[pick] for pick in reports)
+    starts = list(accumulate((counts[row] for row in range(rows[-1] + 1)), initial=0))
     return LogprobsLists(ids, scores.numpy(), ranks.numpy(), starts)

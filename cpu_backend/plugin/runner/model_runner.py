@@ -9,7 +9,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
@@ -22,8 +22,14 @@ from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
 from cpu_backend.plugin.runner.recording import Recording, record
 from cpu_backend.plugin.runner.sampler import Sampler
 from cpu_backend.plugin.runner.stand_in import ReplayedModel
+from cpu_backend.plugin.runner.static import Inputs, StaticStep
+from cpu_backend.plugin.speculation.draft_model import DraftModel
+from cpu_backend.plugin.speculation.speculator import Speculator
 from cpu_backend.plugin.stored.programs import StoredPrograms
 from cpu_backend.replay import MIN_TOKENS
+
+# Drafts stop paying before a step has this many tokens, on all but the widest matrix units.
+_MOST_VERIFIED = 64
 
 
 class CPUModelRunner(StandaloneCPUModelRunner):
@@ -37,6 +43,9 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     prompt_logprobs_worker: Any
     model: Any
     overlap: Overlap | None = None
+    draft_model: DraftModel | None = None
+    _speculator: Speculator | None = None
+    _sampled: list[list[int]] | None = None
     _recording: Recording | None = None
     # What execute_model leaves for sample_tokens: hidden states or, from a decode, logits.
     _hidden: torch.Tensor | None = None
@@ -47,6 +56,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         # Recording takes a few rows, however few the scheduler will use.
         self.max_num_reqs: int = max(self.max_num_reqs, MIN_TOKENS)
         self.max_num_tokens: int = max(self.max_num_tokens, MIN_TOKENS)
+        verified = _MOST_VERIFIED if config.speculative_config else 0
+        self.most_logits = min(max(self.max_num_reqs, verified), self.max_num_tokens)
         self.input_buffers = InputBuffers(self.max_num_reqs, self.max_num_tokens, device)
         # vLLM's embeddings would otherwise widen the ids in every step.
         self.input_buffers.input_ids = self.input_buffers.input_ids.long()
@@ -66,12 +77,12 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         states = self.req_states
-        self._batch = Batch(states, self.input_buffers, self.block_tables)
+        self.batch = Batch(states, self.input_buffers, self.block_tables)
         # The base class tells these two of each request that comes and goes.
-        self.sampler = Sampler(self.vllm_config, states, self._batch)
+        self.sampler = Sampler(self.vllm_config, states, self.batch)
         self.prompt_logprobs_worker = PromptScorer(
             states,
-            self._batch,
+            self.batch,
             self._prompt_logits,
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
@@ -94,12 +105,18 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             self._recording = record(self, stored)
         if notes.read(self.vllm_config).overlap:
             self.overlap = Overlap(self, self._recording is not None, divided_cores)
+        if self.vllm_config.speculative_config:
+            recording = self._recording
+            step = recording and (recording.decode or recording.forward)
+            self._speculator = Speculator(
+                self, step or StaticStep(self, Inputs.of(self)).logits, self.draft_model
+            )
 
     def forget_recording(self) -> None:
         """Steps run eagerly until the next warm-up."""
         if self.overlap is not None:
             self.overlap.close()
-        self._recording = self.overlap = None
+        self._recording = self.overlap = self._speculator = None
 
     @property
     def replays(self) -> bool:
@@ -127,12 +144,13 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.update_requests(step)
         if not tokens:
             return EMPTY_MODEL_RUNNER_OUTPUT
-        self._batch.fill(step.num_scheduled_tokens)
+        self.batch.fill(step.num_scheduled_tokens, step.scheduled_spec_decode_tokens)
 
         if self.overlap is not None and splits:
             self._hidden = self.overlap(tokens, rows)
         elif recording is not None:
-            if recording.decode and tokens == rows and not self.prompt_logprobs_worker.jobs:
+            all_picked = tokens == len(self.batch.picks) <= self.most_logits
+            if recording.decode and all_picked and not self.prompt_logprobs_worker.jobs:
                 self._logits = recording.decode(tokens)
             else:
                 self._hidden = recording.forward(tokens)
@@ -141,7 +159,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def _step_through_vllm(self, recording: Recording | None, *args: Any, **kwargs: Any) -> Any:
         model, started = self.model, perf_counter()
         if recording is not None:
-            self.model = ReplayedModel(self, self._batch, recording.forward)
+            self.model = ReplayedModel(self, self.batch, recording.forward)
         try:
             return super().execute_model(*args, **kwargs)
         finally:
@@ -170,12 +188,22 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         if eager_step is not None:
             output.kv_connector_output = self.kv_connector.post_forward(eager_step.finished_req_ids)
         self._seconds["sampling"] += perf_counter() - started
+        self._sampled = output.sampled_token_ids
         return output
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """The engine calls this once the step's tokens are on their way to the users."""
+        sampled, self._sampled, started = self._sampled, None, perf_counter()
+        if self._speculator is None or sampled is None:
+            return None
+        drafts = self._speculator.propose(sampled)
+        self._seconds["drafting"] += perf_counter() - started
+        return drafts
 
     @torch.inference_mode()
     def _last_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         started = perf_counter()
-        logits = self.model.compute_logits(hidden[self._batch.last_tokens()])
+        logits = self.model.compute_logits(hidden[self.batch.picked()])
         self._seconds["eager head"] += perf_counter() - started
         return logits
 
@@ -199,14 +227,15 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def shutdown(self) -> None:
         # These hold the weights and the KV cache.
         self.forget_recording()
-        self._hidden = self._logits = self.prompt_logprobs_worker = None
+        self._hidden = self._logits = self.prompt_logprobs_worker = self.draft_model = None
         super().shutdown()
 
     # The base class's eager step calls the methods below. Its own need vLLM's CPU kernels.
 
     def prepare_inputs(self, step: SchedulerOutput, state: BatchReqState) -> InputBatch:
-        self._batch.fill({each: step.num_scheduled_tokens[each] for each in state.req_ids})
-        return eager.describe(self._batch, state, self.input_buffers)
+        counts = {each: step.num_scheduled_tokens[each] for each in state.req_ids}
+        self.batch.fill(counts, step.scheduled_spec_decode_tokens)
+        return eager.describe(state, self.input_buffers)
 
     def prepare_attn(self, batch: InputBatch) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
         tables = self.block_tables
@@ -219,4 +248,4 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         """Take in the tokens that the last pipeline rank sampled. A seat of -1 has none."""
         for seat, (token,) in zip(idx_mapping.tolist(), sampled_tokens.tolist(), strict=True):
             if seat >= 0:
-                self._batch.append(seat, token)
+                self.batch.append(seat, token)

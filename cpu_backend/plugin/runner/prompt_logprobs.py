@@ -94,6 +94,6 @@ class PromptScorer:
             for first in range(start, stop, self._rows_at_once):
                 last = min(first + self._rows_at_once, stop)
                 logits = self._head(hidden[first + shift : last + shift], row)
-                job.score(logits, first, self._batch.history(row), self._normalize)
+                job.score(logits, first, self._batch.known(self._batch.seats[row]), self._normalize)
             if self._batch.ready[row]:
                 self.jobs.pop(request_id).deliver(request_id, output)

@@ -18,6 +18,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 _CUSTOM_OPS = replay.CustomOps(python=("vllm", "vllm_ir"), opaque=communicator.OPAQUE_OPS)
 
+Steps = dict[str, tuple[Callable[[int], Any], int]]
+"""The parts of a Recording: each a function of the token count, and the most tokens."""
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -26,7 +29,7 @@ class Recording:
     forward: replay.Program
     """Any batch, to the hidden state of each token."""
     decode: replay.Program | None = None
-    """A batch of one token per request, straight to its logits."""
+    """A small batch, straight to the logits of every token."""
 
     def start_profile(self) -> None:
         for program in filter(None, (self.forward, self.decode)):
@@ -46,35 +49,47 @@ def record_step(step: Callable[[int], Any], max_tokens: int) -> replay.Program:
 def record(runner: Any, stored: StoredPrograms | None) -> Recording | None:
     """Record the runner's model, or log why its steps will run eagerly."""
     try:
-        recording = _record(runner, stored)
+        forward = StaticStep(runner, Inputs.of(runner))
     except replay.Unrecordable as reason:
-        logger.warning("Steps run eagerly, which is slower than replaying them: %s", reason)
+        _warn(reason)
         return None
+    steps: Steps = {"forward": (forward, runner.max_num_tokens)}
+    if runner.is_plain:
+        steps["decode"] = (forward.logits, runner.most_logits)
+    static = forward.inputs.tensors() | _model_state_tensors(runner.model_state)
+    static |= {f"segment {kind}": each.memory for kind, each in communicator.segments().items()}
+    return record_steps(steps, runner.model, static, runner.block_tables.block_sizes, stored)
+
+
+def record_steps(
+    steps: Steps,
+    model: torch.nn.Module,
+    buffers: dict[str, torch.Tensor],
+    block_sizes: list[int],
+    stored: StoredPrograms | None,
+) -> Recording | None:
+    def record_all() -> dict[str, replay.Program]:
+        return {name: record_step(*step) for name, step in steps.items()}
+
+    limits = [block_sizes, {name: most for name, (_, most) in steps.items()}]
+    longest, _ = steps.get("decode", steps["forward"])
+    try:
+        if stored is None:
+            programs = record_all()
+        else:
+            programs = stored.recall_or(
+                record_all, lambda: longest(2), model, buffers, limits, _agree
+            )
+    except replay.Unrecordable as reason:
+        _warn(reason)
+        return None
+    recording = Recording(**programs)
     logger.info("Decode step: %s", (recording.decode or recording.forward).summary())
     return recording
 
 
-def _record(runner: Any, stored: StoredPrograms | None) -> Recording:
-    forward = StaticStep(runner, Inputs.of(runner))
-    tokens, requests = runner.max_num_tokens, min(runner.max_num_reqs, runner.max_num_tokens)
-
-    def decode(tokens: int) -> torch.Tensor:
-        return runner.model.compute_logits(forward(tokens))
-
-    def record_all() -> dict[str, replay.Program]:
-        programs = {"forward": record_step(forward, tokens)}
-        if runner.is_plain:
-            programs["decode"] = record_step(decode, requests)
-        return programs
-
-    if stored is None:
-        return Recording(**record_all())
-    static = forward.inputs.tensors() | _model_state_tensors(runner.model_state)
-    static |= {f"segment {kind}": each.memory for kind, each in communicator.segments().items()}
-    limits = [tokens, requests, runner.block_tables.block_sizes, runner.is_plain]
-    step = decode if runner.is_plain else forward
-    programs = stored.recall_or(record_all, lambda: step(2), runner.model, static, limits, _agree)
-    return Recording(**programs)
+def _warn(reason: replay.Unrecordable) -> None:
+    logger.warning("Steps run eagerly, which is slower than replaying them: %s", reason)
 
 
 def _model_state_tensors(state: Any) -> dict[str, torch.Tensor]:

@@ -1,5 +1,10 @@
-"""Turns a batch's logits into its next tokens."""
+"""Turns a batch's logits into its next tokens.
 
+A draw's random numbers depend only on the request's seed and the position. A draft is accepted if
+it is the very token drawn, so the output is what it would have been without drafts.
+"""
+
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -37,7 +42,10 @@ class Sampler:
         model = config.model_config
         self._states = states
         self._batch = batch
-        self._draw = sampling.Draw(batch.seats_buffer, batch.lengths_buffer)
+        self._masks_each = 1 + config.num_speculative_tokens
+        buffers = torch.zeros(2, states.max_num_reqs * self._masks_each, dtype=torch.int32)
+        self._draw = sampling.Draw(*buffers)
+        self._seats, self._lengths = (buffer.numpy().data for buffer in buffers)
         self._extras: list[_Extras | None] = [None] * states.max_num_reqs
         self._budgets = CPUThinkingBudgetState(states, config.reasoning_config)
         # The ranks of one replica must draw alike, and replicas must not.
@@ -63,62 +71,96 @@ class Sampler:
         trace = dict(enumerate(params.trace_decode_token_ids or (), prompt_length))
         self._extras[seat] = _Extras(edits, report, trace) if edits or report or trace else None
 
+    def takes_drafts(self, seat: int) -> bool:
+        """A thinking budget keeps a count that cannot be taken back."""
+        extra = self._extras[seat]
+        return extra is None or not any(isinstance(edit, EndThinking) for edit in extra.edits)
+
+    def draw_at(
+        self, logits: torch.Tensor, seats: list[int], lengths: list[int], write_back: bool = False
+    ) -> list[int]:
+        """The token that each seat's request draws from these logits, after so many tokens."""
+        for index, seat in enumerate(seats):
+            self._seats[index], self._lengths[index] = seat, lengths[index]
+        return self._draw(logits, write_back)
+
     def __call__(self, logits: torch.Tensor, grammar: GrammarOutput | None) -> ModelRunnerOutput:
-        """Sample from one row of logits per request. The logits are overwritten."""
+        """Sample from one row of logits per pick. The logits are overwritten."""
         batch = self._batch
         output = ModelRunnerOutput(req_ids=batch.request_ids)
         if self._count_nans:
-            output.num_nans_in_logits = _count_nans(logits, batch.request_ids)
+            output.num_nans_in_logits = _count_nans(logits, batch)
         if self._banned:
             logits.numpy()[:, self._banned] = -np.inf
         if grammar is not None:
-            row_of = {request_id: row for row, request_id in enumerate(batch.request_ids)}
-            rows = [row_of[request_id] for request_id in grammar.structured_output_request_ids]
-            sampling.mask_(logits, rows, torch.from_numpy(grammar.grammar_bitmask))
+            self._follow(grammar, logits)
 
         extras = {
-            row: extra
-            for row, seat in enumerate(batch.seats)
-            if (extra := self._extras[seat]) and batch.ready[row]
+            index: extra
+            for index, pick in enumerate(batch.picks)
+            if (extra := self._extras[batch.seats[pick.row]]) and batch.ready[pick.row]
         }
         if extras:
             tokens = self._draw_with_extras(logits, extras, output)
         else:
-            tokens = self._draw(logits, write_back=self._report_support)
+            tokens = self._draw_picks(logits, self._report_support)
         if self._report_support:
             output.sampling_masks = _support(logits)
-
-        for seat, token, ready in zip(batch.seats, tokens, batch.ready, strict=True):
-            output.sampled_token_ids.append([token] if ready else [])
-            if ready:
-                batch.append(seat, token)
+        output.sampled_token_ids = self._accept(tokens)
         return output
+
+    def _follow(self, grammar: GrammarOutput, logits: torch.Tensor) -> None:
+        batch, masks = self._batch, {}
+        for number, request_id in enumerate(grammar.structured_output_request_ids):
+            masks[request_id] = itertools.count(number * self._masks_each)
+        absent = itertools.repeat(-1)
+        numbers = [next(masks.get(batch.request_ids[pick.row], absent)) for pick in batch.picks]
+        sampling.mask_(logits, numbers, torch.from_numpy(grammar.grammar_bitmask))
+
+    def _draw_picks(self, logits: torch.Tensor, write_back: bool) -> list[int]:
+        picks, seats = self._batch.picks, self._batch.seats
+        lengths = [pick.length for pick in picks]
+        return self.draw_at(logits, [seats[pick.row] for pick in picks], lengths, write_back)
+
+    def _accept(self, tokens: list[int]) -> list[list[int]]:
+        """Each row's tokens, up to the first that differs from its draft."""
+        batch = self._batch
+        sampled: list[list[int]] = [[] for _ in batch.seats]
+        going = list(batch.ready)
+        for pick, token in zip(batch.picks, tokens, strict=True):
+            if going[pick.row]:
+                going[pick.row] = token == batch.draft_after(pick)
+                sampled[pick.row].append(token)
+                batch.append(batch.seats[pick.row], token)
+        return sampled
 
     def _draw_with_extras(
         self, logits: torch.Tensor, extras: dict[int, _Extras], output: ModelRunnerOutput
     ) -> list[int]:
-        reports = {row: extra.report for row, extra in extras.items() if extra.report}
-        values = logits.numpy()
+        reports = {index: extra.report for index, extra in extras.items() if extra.report}
+        values, picks = logits.numpy(), self._batch.picks
         raw = None if self._report_processed else values[list(reports)]
 
         # An extreme bias or penalty may overflow; the draw accepts infinities and NaN.
         with np.errstate(all="ignore"):
-            for row, extra in extras.items():
+            for index, extra in extras.items():
                 for edit in extra.edits:
-                    edit(values[row], self._batch.history(row))
-        tokens = self._draw(logits, write_back=self._report_support or self._report_processed)
-        for row, extra in extras.items():
-            if extra.trace:
-                tokens[row] = extra.trace.get(len(self._batch.history(row)), tokens[row])
+                    edit(values[index], self._batch.context(picks[index]))
+        tokens = self._draw_picks(logits, self._report_support or self._report_processed)
+        for index, extra in extras.items():
+            tokens[index] = extra.trace.get(picks[index].length, tokens[index])
 
         if reports:
             reported = torch.from_numpy(values[list(reports)] if raw is None else raw)
-            output.logprobs = report_logprobs(reported, reports, tokens, self._normalize)
+            rows = [pick.row for pick in picks]
+            output.logprobs = report_logprobs(reported, reports, tokens, rows, self._normalize)
         return tokens
 
 
-def _count_nans(logits: torch.Tensor, request_ids: list[str]) -> dict[str, int]:
-    counts = dict(zip(request_ids, np.isnan(logits.numpy()).sum(axis=1).tolist(), strict=True))
+def _count_nans(logits: torch.Tensor, batch: Batch) -> dict[str, int]:
+    counts = dict.fromkeys(batch.request_ids, 0)
+    for pick, count in zip(batch.picks, np.isnan(logits.numpy()).sum(1).tolist(), strict=True):
+        counts[batch.request_ids[pick.row]] += count
     if envs.VLLM_RAISE_ON_LOGIT_NANS:
         raise_if_nan_logits(counts)
     return counts

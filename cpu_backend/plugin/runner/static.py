@@ -84,6 +84,9 @@ class StaticStep:
             result = runner.model(**arguments)
         return dict(result.tensors) if isinstance(result, IntermediateTensors) else result
 
+    def logits(self, tokens: int) -> torch.Tensor:
+        return self._runner.model.compute_logits(self(tokens))
+
 
 def _metadata(runner: Any, inputs: Inputs) -> dict[str, PagedMetadata]:
     """What each layer's builder would make, but over whole buffers."""

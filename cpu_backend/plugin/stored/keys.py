@@ -21,6 +21,7 @@ from cpu_backend.store import Key
 
 _PACKAGE = Path(cpu_backend.__file__).parent
 _PACKAGES = ("torch", "transformers", "vllm")
+_PACKING = ("kernels", "plugin/layers", "plugin/published", "plugin/stored")
 
 
 def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]) -> Key:
@@ -44,7 +45,7 @@ def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]
             [settings.hf_config.to_dict(), config.load_config.model_loader_extra_config, shapes]
         ),
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
-        "source": _hash_files([*filter(None, sources), *_ours("plugin/layers", "plugin/stored")]),
+        "source": _hash_files([*filter(None, sources), *_ours(*_PACKING)]),
     }
 
 

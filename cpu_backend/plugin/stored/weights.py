@@ -16,7 +16,8 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from cpu_backend.host.units import format_bytes
-from cpu_backend.kernels.linear import Format, PackedWeight
+from cpu_backend.kernels.formats import Format
+from cpu_backend.kernels.linear import PackedWeight
 from cpu_backend.plugin import compat
 from cpu_backend.plugin.stored import keys
 from cpu_backend.plugin.stored.matrices import Matrices, view
@@ -38,7 +39,6 @@ class StoredWeights:
         self._config, self._shelf, self._nodes = config, shelf, nodes
         self._lease: Lease | None = None
         self._checkpoint: list[str] = []
-        self._labels: dict[str, str] = {}
         self._plain: dict[str, Any] = {}
 
     @contextmanager
@@ -48,7 +48,7 @@ class StoredWeights:
             yield
         wrapped = get_model().state_dict(keep_vars=True)  # In LoRA's layers, by now.
         state = {name.replace(".base_layer.", "."): t for name, t in wrapped.items()}
-        weights = {self._labels.get(n, n): t for n, t in state.items() if hasattr(t, "packed")}
+        weights = {_label(name, t): t for name, t in state.items() if hasattr(t, "packed")}
         self.matrices = Matrices(weights, {})
         if self._lease:
             self.matrices.files.update({name: self._lease.names[name] for name in weights})
@@ -88,14 +88,14 @@ class StoredWeights:
             read()
             return
         state = {name: t for name, t in model.state_dict(keep_vars=True).items() if t.numel()}
-        self._labels = {name: _label(name, tensor) for name, tensor in state.items()}
         self._checkpoint = files()
         self.key = keys.weights_key(self._config, model, self._checkpoint)
         self._lease = self._shelf.load(self.key)
-        if self._lease and not self._lease.names.keys() >= set(self._labels.values()):
+        labels = {label.split()[0]: label for label in self._lease.names} if self._lease else {}
+        if self._lease and not labels.keys() >= state.keys():
             self.close()  # The model dropped a matrix after loading, and would miss it now.
         if self._lease:
-            _restore(state, {name: self._lease.names[self._labels[name]] for name in state})
+            _restore(state, labels, self._lease.names)
             logger.info("Found the weights in the store, so the checkpoint is not read")
             return
         before = _outline(model, state)
@@ -107,8 +107,8 @@ class StoredWeights:
             self.key = None
             return
         for name, tensor in state.items():
-            if not hasattr(tensor, "packed_format"):
-                self._plain[self._labels[name]] = _bytes(tensor).clone().numpy()
+            if not hasattr(tensor, "to_be_packed"):
+                self._plain[_label(name, tensor)] = _bytes(tensor).clone().numpy()
 
     def _save(self, key: Key) -> None:
         try:
@@ -141,23 +141,26 @@ class StoredWeights:
 
 
 def _label(name: str, tensor: Any) -> str:
-    form = tensor.packed_format.name if hasattr(tensor, "packed_format") else str(tensor.dtype)
-    return f"{name} {form.removeprefix('torch.').lower()}{list(tensor.shape)}"
+    if packed := getattr(tensor, "packed", None):
+        return f"{name} {packed.format.name}{list(packed.shape)}"
+    return f"{name} {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
 
 
-def _restore(state: dict[str, Any], files: dict[str, Mapped]) -> None:
+def _restore(state: dict[str, Any], labels: dict[str, str], files: dict[str, Mapped]) -> None:
     made: dict[tuple[Mapped, Format, torch.Size], PackedWeight] = {}
     for number, (name, tensor) in enumerate(state.items()):
-        data = view(files[name])
-        if not hasattr(tensor, "packed_format"):
+        file = files[labels[name]]
+        data = view(file)
+        if not hasattr(tensor, "to_be_packed"):
             tensor.data.copy_(data.view(tensor.dtype).view(tensor.shape))
         elif tensor.numel():  # Not yet done under another name.
-            packed = PackedWeight.of(data, tensor.packed_format, tensor.shape)
-            tensor.packed = made.setdefault((files[name], packed.format, tensor.shape), packed)
+            form = Format.named(labels[name].split()[1].partition("[")[0])
+            packed = PackedWeight.of(data, form, tensor.shape)
+            tensor.packed = made.setdefault((file, form, tensor.shape), packed)
             # vLLM would tie a head to an embedding that is empty in the same way.
             tensor.data = torch.empty(0, number, dtype=tensor.dtype)
 
@@ -169,7 +172,7 @@ def _outline(model: torch.nn.Module, state: dict[str, Any]) -> dict[tuple[str, s
     def describe(value: Any) -> object:
         if not isinstance(value, torch.Tensor):
             return repr(value)
-        if hasattr(value, "packed_format"):
+        if hasattr(value, "to_be_packed"):
             return id(value)
         watched = id(value) not in stored and value.is_cpu and 0 < value.nbytes <= _MOST_WATCHED
         return id(value), value.shape, value.dtype, watched and _bytes(value).numpy().tobytes()

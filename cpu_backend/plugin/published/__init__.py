@@ -1,0 +1,1 @@
+"""Checkpoints that were published quantized: GPTQ, AWQ, compressed-tensors and FP8."""

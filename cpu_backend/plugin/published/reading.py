@@ -1,0 +1,155 @@
+"""Turns the tensors of each quantized layer into the one `weight` that a plain model expects."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from cpu_backend.errors import Refusal
+from cpu_backend.kernels import coded
+from cpu_backend.kernels.coded import Code
+from cpu_backend.plugin.published.carrier import Carried
+from cpu_backend.plugin.published.scheme import Scheme
+
+Parts = dict[str, torch.Tensor]
+
+_CODES = ("qweight", "weight_packed", "weight")
+_BESIDE = ("qzeros", "scales", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point")
+_SCALES = ("weight_scale", "weight_scale_inv")
+# Our kernels choose the scales of activations and of the KV cache as they run.
+_UNUSED = tuple(
+    f".{subject}_{number}"
+    for subject in ("input", "output", "q", "k", "v", "kv")
+    for number in ("scale", "zero_point")
+)
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def as_plain(
+    weights: Iterable[tuple[str, torch.Tensor]], scheme: Scheme, dtype: torch.dtype, conv1d: bool
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """A layer's tensors may lie in different files, so all are opened first; they are mapped.
+
+    With `conv1d`, the model expects its blocks' weights as [inputs, outputs].
+    """
+    left = {name: tensor for name, tensor in weights if not name.endswith(_UNUSED)}
+    layers = {name.rpartition(".")[0] for name, tensor in left.items() if _is_codes(name, tensor)}
+    for name in list(left):
+        layer, _, part = name.rpartition(".")
+        if name not in left:
+            continue
+        if layer not in layers or part not in (*_CODES, *_BESIDE, *_SCALES):
+            yield name, left.pop(name)
+            continue
+        names = {part: f"{layer}.{part}" for part in (*_CODES, *_BESIDE, *_SCALES)}
+        parts = {part: left.pop(full) for part, full in names.items() if full in left}
+        try:
+            weight = _read(parts, scheme)
+        except (KeyError, IndexError, RuntimeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise Refusal(
+                f"{layer} cannot be read as {scheme.method}: {cause}. Check that the checkpoint is "
+                "complete and belongs to its config.json."
+            ) from error
+        turned = conv1d and "qweight" in parts and not layer.endswith("lm_head")
+        yield names["weight"], Carried(weight.T if turned else weight, dtype)
+
+
+def _is_codes(name: str, tensor: torch.Tensor) -> bool:
+    part = name.rpartition(".")[2]
+    return part in _CODES and (part != "weight" or tensor.itemsize == 1)
+
+
+def _read(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    if "qweight" in parts:
+        return (_awq if scheme.method == "awq" else _gptq)(parts, scheme)
+    return (_packed if "weight_packed" in parts else _bytes)(parts, scheme)
+
+
+def _gptq(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    outputs = parts["qweight"].shape[1]
+    bits = _width(parts["qzeros"].shape[1], outputs)
+    # The first format takes 1 from each zero point a word at a time, so one of 0 borrows.
+    ones = (2**32 - 1) // (2**bits - 1) * scheme.zero_offset
+    zeros = _fields(parts["qzeros"] + ones, bits)[:, :outputs]
+    codes = _fields(parts["qweight"].T, bits)
+    return _join(codes, bits, parts["scales"].T, zeros.T, parts.get("g_idx"), scheme)
+
+
+def _awq(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    codes, zeros = (
+        _fields(parts[name], 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+        for name in ("qweight", "qzeros")
+    )
+    return _join(codes, 4, parts["scales"].T, zeros, None, scheme)
+
+
+def _packed(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    outputs, inputs = parts["weight_shape"].tolist()
+    bits = _width(parts["weight_packed"].shape[1], inputs)
+    zeros = parts.get("weight_zero_point", torch.zeros((), dtype=torch.int8))
+    if zeros.dtype == torch.int32:
+        zeros = _fields(zeros.T, bits).T[:outputs]
+    else:
+        zeros = zeros.long() + 2 ** (bits - 1)
+    codes = _fields(parts["weight_packed"], bits)[:, :inputs]
+    return _join(codes, bits, parts["weight_scale"], zeros, parts.get("weight_g_idx"), scheme)
+
+
+def _bytes(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    weight, group_of = parts["weight"], parts.get("weight_g_idx")
+    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
+    codes = weight.view(torch.uint8)
+    if weight.dtype == torch.int8:
+        zeros = parts.get("weight_zero_point", torch.zeros(())).long() + 128
+        return _join(codes ^ 128, 8, scales, zeros, group_of, scheme)
+    if weight.dtype != torch.float8_e4m3fn:
+        raise ValueError(f"its codes are {weight.dtype}")
+    if (codes | 128).max() == 255:
+        raise ValueError("it holds NaN")
+    return _join(codes, None, scales, torch.zeros(()), group_of, scheme)
+
+
+def _width(words: int, fields: int) -> int:
+    for bits in (4, 8):
+        if words == math.ceil(fields * bits / 32):
+            return bits
+    raise ValueError(f"{words} words hold {fields} codes of neither 4 nor 8 bits")
+
+
+def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """The unsigned fields of each row's int32 words, lowest first, as bytes."""
+    if words.dtype != torch.int32 or words.ndim != 2:
+        raise ValueError(f"it has {words.dtype}{list(words.shape)} for a matrix of words")
+    octets = torch.from_numpy(words.contiguous().numpy().astype("<i4", copy=False).view("u1"))
+    return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), -1).flatten(1)
+
+
+def _join(
+    codes: torch.Tensor,
+    bits: int | None,
+    scales: torch.Tensor,
+    zeros: torch.Tensor,
+    group_of: torch.Tensor | None,
+    scheme: Scheme,
+) -> torch.Tensor:
+    """Codes [outputs, inputs], with scales and zero points for bands of outputs and of inputs."""
+    if not scales.is_floating_point() or not scales.float().isfinite().all():
+        raise ValueError("its scales are not all finite floats")
+    code = {4: Code.FOUR_BITS, 8: Code.EIGHT_BITS, None: Code.FLOAT8}[bits]
+    scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
+    zeros = zeros.long().reshape(scales.shape if zeros.numel() > 1 else ())
+    grids = coded.grids(code, scales.contiguous(), zeros)
+    outputs, inputs = codes.shape
+    if group_of is None or bool((group_of == -1).all()):
+        group_of = _bands(inputs, grids.shape[1], (*scheme.block[1:], *scheme.group_sizes))
+    grids = grids[_bands(outputs, len(grids), scheme.block[:1])]
+    return grids.gather(1, group_of.long().expand(outputs, inputs)).add_(codes)
+
+
+def _bands(count: int, bands: int, stated: Sequence[int]) -> torch.Tensor:
+    """The band of each of `count` outputs or inputs. The last band may be short."""
+    for size in (*stated, count // bands):
+        if math.ceil(count / max(size, 1)) == bands and (size in stated or size * bands == count):
+            return torch.arange(count) // size
+    raise ValueError(f"{bands} scales do not divide {count} weights")

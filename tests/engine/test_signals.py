@@ -1,0 +1,64 @@
+"""SIGTERM and Ctrl-C, at each stage of a server's life."""
+
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.engine.servers import process
+from tests.engine.support import SMOL
+from tests.ranks.support import assert_all_end
+
+STAGES = {
+    "configuring": "Resolved architecture",
+    "loading": "Loading safetensors",
+    "storing": "Loading weights took",
+    "recording": "KV cache size",
+    "serving": "Application startup complete",
+}
+
+
+@pytest.mark.parametrize(
+    ("stage", "number", "ranks"),
+    [
+        ("loading", signal.SIGTERM, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("configuring", signal.SIGINT, 1),
+                ("storing", signal.SIGINT, 1),
+                ("recording", signal.SIGTERM, 1),
+                ("serving", signal.SIGINT, 1),
+                ("loading", signal.SIGINT, 2),
+                ("recording", signal.SIGTERM, 2),
+                ("serving", signal.SIGTERM, 2),
+            ]
+        ),
+    ],
+)
+def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
+    if ranks > len(os.sched_getaffinity(0)):
+        pytest.skip("two ranks need two CPUs")
+    shared = set(os.listdir("/dev/shm"))
+    command = [Path(sys.executable).with_name("vllm"), "serve", SMOL, "--host=127.0.0.1"]
+    command += ["--port=0", "--max-model-len=512", f"--pipeline-parallel-size={ranks}"]
+    with tempfile.TemporaryDirectory() as scratch:  # A socket's path must be short.
+        env = {"TMPDIR": scratch, "CPU_BACKEND_CACHE_DIR": str(tmp_path)}
+        with process(command, env) as (child, log):
+            deadline = time.monotonic() + 600
+            while STAGES[stage] not in log.read_text(errors="replace"):
+                assert child.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            head = psutil.Process(child.pid)
+            processes = [head, *head.children(recursive=True)]
+            # A terminal tells the whole group; a supervisor only the first process.
+            (os.killpg if number == signal.SIGINT else os.kill)(child.pid, number)
+            assert_all_end(processes, time.monotonic() + 60)
+        assert [path for path in Path(scratch).rglob("*") if not path.is_dir()] == []
+    assert set(os.listdir("/dev/shm")) <= shared
+    assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
