@@ -55,7 +55,7 @@ def _side(model: str, flags: list[str], streams: int, share: float | None) -> di
 
 def measure(options: Namespace) -> dict[str, Any]:
     model, rows = options.model or SMALL_MODEL, []
-    cases = {
+    cases: dict[str, list[tuple[int, float | None]]] = {
         "16 and 160 streams": [(16, None), (160, None)],
         "a tenth and all of the context": [(1, 0.1), (1, 1.0)],
     }

@@ -25,7 +25,7 @@ METHODS = {
     },
 }
 # The prompts, the temperature and the ratio to reach.
-CASES = {
+CASES: dict[str, list[tuple[str, float, float | None]]] = {
     "draft": [("chat", 0, 1.4), ("chat", 0.7, None), ("hopeless", 0, 0.95)],
     "ngram": [("edit", 0, 1.8), ("hopeless", 0, 0.95)],
 }

@@ -103,7 +103,7 @@ def _riscv_features(line: str) -> list[str]:
 
 def _power_features(line: str) -> list[str]:
     """POWER lists no features, so they follow from the generation."""
-    match = re.search(r"power(\d+)", line.lower())
+    match = re.search(r"power([0-9]{1,3})", line.lower())
     generation = int(match[1]) if match else 0
     vector = ["altivec"] if "altivec" in line else []
     firsts = {"vsx": 7, "vsx2": 8, "vsx3": 9, "mma": 10}

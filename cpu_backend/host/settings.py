@@ -27,6 +27,7 @@ NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 PRELOAD = "LD_PRELOAD"
 TARGET_DEVICE = "VLLM_TARGET_DEVICE"
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
 COMPILER = "CXX"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -104,6 +105,10 @@ def size_or_zero(values: Mapping[str, str], name: str, default: int) -> int:
 def chooses_start_method(environ: Mapping[str, str] = os.environ) -> bool:
     """Whether the user has told vLLM how to start its processes."""
     return START_METHOD in environ
+
+
+def socket_folder(environ: Mapping[str, str] = os.environ) -> str | None:
+    return environ.get(SOCKET_FOLDER)
 
 
 def compiler(environ: Mapping[str, str] = os.environ) -> str:

@@ -4,7 +4,16 @@ from vllm.config import VllmConfig
 
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
-from cpu_backend.plugin import attention, compat, compilation, notes, resources, unsupported
+from cpu_backend.plugin import (
+    attention,
+    compat,
+    compilation,
+    leftovers,
+    notes,
+    resources,
+    startup,
+    unsupported,
+)
 from cpu_backend.plugin.ranks import executors
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
@@ -48,3 +57,5 @@ def check_and_update(config: VllmConfig) -> None:
     settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)
+    if startup.is_command() and not executors.uses_ray(config):  # Ray's hosts lack the folder.
+        leftovers.gather()

@@ -12,12 +12,17 @@ from cpu_backend.host import settings
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
+def is_command() -> bool:
+    """Whether this is the `vllm` command, and not a program of the user's."""
+    return "vllm.entrypoints.cli.main" in sys.modules
+
+
 def fork_engines() -> None:
     """Have the `vllm` command fork its engine, as `vllm.LLM` does, unless the user has chosen.
 
     The command spawns only because GPU drivers do not survive a fork.
     """
-    if "vllm.entrypoints.cli.main" in sys.modules and not settings.chooses_start_method():
+    if is_command() and not settings.chooses_start_method():
         os.environ[settings.START_METHOD] = "fork"
         os.register_at_fork(after_in_child=_end_with_parent)
 

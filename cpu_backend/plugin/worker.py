@@ -15,7 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compat, compilation, footprint, layers, resources, sharded
+from cpu_backend.plugin import compat, compilation, footprint, layers, leftovers, resources, sharded
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.ranks import communicator
@@ -40,7 +40,7 @@ class CPUWorker(Worker):
             init_worker_distributed_environment(
                 self.vllm_config,
                 self.rank,
-                self.distributed_init_method,
+                leftovers.rendezvous(self.distributed_init_method),
                 self.local_rank,
                 current_platform.dist_backend,
             )
@@ -73,7 +73,10 @@ class CPUWorker(Worker):
         return self.resources.kv_cache_bytes(sum(w.matrices.mapped_bytes for w in self._stored()))
 
     def _stored(self) -> list[StoredWeights]:
-        holders = (self, getattr(getattr(self, "model_runner", None), "draft_model", None))
+        holders: tuple[Any, ...] = (
+            self,
+            getattr(getattr(self, "model_runner", None), "draft_model", None),
+        )
         return [holder.weights for holder in holders if hasattr(holder, "weights")]
 
     @inert_accelerator()

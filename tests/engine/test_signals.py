@@ -45,8 +45,10 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
     if ranks > len(os.sched_getaffinity(0)):
         pytest.skip("two ranks need two CPUs")
     shared = set(os.listdir("/dev/shm"))
-    command = [Path(sys.executable).with_name("vllm"), "serve", SMOL, "--host=127.0.0.1"]
-    command += ["--port=0", "--max-model-len=512", f"--pipeline-parallel-size={ranks}"]
+    # A shell's background job, as the tests may be, inherits an ignored SIGINT.
+    command = ["env", "--default-signal", Path(sys.executable).with_name("vllm"), "serve", SMOL]
+    command += ["--host=127.0.0.1", "--port=0", "--max-model-len=512"]
+    command += [f"--pipeline-parallel-size={ranks}"]
     with tempfile.TemporaryDirectory() as scratch:  # A socket's path must be short.
         env = {"TMPDIR": scratch, "CPU_BACKEND_CACHE_DIR": str(tmp_path)}
         with process(command, env) as (child, log):
@@ -59,6 +61,8 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
             # A terminal tells the whole group; a supervisor only the first process.
             (os.killpg if number == signal.SIGINT else os.kill)(child.pid, number)
             assert_all_end(processes, time.monotonic() + 60)
-        assert [path for path in Path(scratch).rglob("*") if not path.is_dir()] == []
+        # All servers of one model share vLLM's empty download lock, so it must stay.
+        left = [path for path in Path(scratch).rglob("*") if path.suffix != ".lock"]
+        assert [path for path in left if path.name.startswith("vllm") or not path.is_dir()] == []
     assert set(os.listdir("/dev/shm")) <= shared
     assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}

@@ -40,7 +40,7 @@ class Carried(torch.Tensor):
             content.stride(),
             content.storage_offset(),
             dtype=dtype,
-            device="cpu",
+            device=content.device,
         )
         self.content = content
         return self

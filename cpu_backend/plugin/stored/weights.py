@@ -6,7 +6,7 @@ vLLM's steps after loading run alike on both paths.
 
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -150,7 +150,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().reshape(-1).view(torch.uint8)
 
 
-def _restore(state: dict[str, Any], labels: dict[str, str], files: dict[str, Mapped]) -> None:
+def _restore(state: dict[str, Any], labels: dict[str, str], files: Mapping[str, Mapped]) -> None:
     made: dict[tuple[Mapped, Format, torch.Size], PackedWeight] = {}
     for number, (name, tensor) in enumerate(state.items()):
         file = files[labels[name]]
