@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from cpu_backend.cli.launch import Command, become, supervise
 from cpu_backend.errors import Refusal
 from cpu_backend.host import settings as names
@@ -30,16 +32,18 @@ def main(argv: Sequence[str]) -> int:
         parser.error("--sysroot describes another machine, so it needs --dry-run")
     machine, settings = read_machine(options.sysroot), names.read_settings()
     select_variant(machine, names.requested_isa())
-    ranks = _ranks(flags)
+    configured = _configured(flags)
+    ranks = _ranks([*configured, *flags])
     if options.per_node:
         servers = server_per_node(machine, ranks, settings)
     else:
         servers = [one_server(machine, ranks, settings)]
 
     vllm = _vllm(required=not options.dry_run)
+    ported = _with_ports(flags, len(servers), _take(configured, "--port")[0] or _DEFAULT_PORT)
     commands = [
         Command((vllm, "serve", *own_flags), server.env)
-        for server, own_flags in zip(servers, _with_ports(flags, len(servers)), strict=True)
+        for server, own_flags in zip(servers, ported, strict=True)
     ]
     if options.numactl or options.per_node:
         commands = _confine(commands, servers, probe=options.sysroot is None)
@@ -83,14 +87,27 @@ def _take(flags: Sequence[str], *spellings: str) -> tuple[int | None, list[str]]
     return value, rest
 
 
+def _configured(flags: Sequence[str]) -> list[str]:
+    """The numbers in the file of vLLM's --config, as flags."""
+    parser = argparse.ArgumentParser(prog="cpu-backend serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    if (path := parser.parse_known_args(flags)[0].config) is None:
+        return []
+    try:
+        settings = dict(yaml.safe_load(path.read_bytes()) or {})
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise Refusal(f"--config {path} cannot be read: {error}. Name a YAML file.") from None
+    return [f"--{name}={value}" for name, value in settings.items() if str(value).isdigit()]
+
+
 def _ranks(flags: Sequence[str]) -> int:
     """How many of the server's ranks run on this machine."""
 
     def size(*spellings: str) -> int | None:
         return _take(flags, *spellings)[0]
 
-    tensor = size("-tp", "--tensor-parallel-size") or 1
-    pipeline = size("-pp", "--pipeline-parallel-size") or 1
+    tensor = size("-tp", "--tensor-parallel", "--tensor-parallel-size") or 1
+    pipeline = size("-pp", "--pipeline-parallel", "--pipeline-parallel-size") or 1
     local = size("-dpl", "--data-parallel-size-local")
     external = size("-dpn", "--data-parallel-rank") is not None
     replicas = 1 if external else local or size("-dp", "--data-parallel-size") or 1
@@ -98,13 +115,13 @@ def _ranks(flags: Sequence[str]) -> int:
     return max(tensor * pipeline * replicas // hosts, 1)
 
 
-def _with_ports(flags: list[str], count: int) -> list[list[str]]:
+def _with_ports(flags: list[str], count: int, default: int) -> list[list[str]]:
     if count == 1:
         return [flags]
     if any(flag.partition("=")[0] == "--uds" for flag in flags):
         raise Refusal(f"{count} replicas cannot share one --uds socket. Use --port instead.")
     port, rest = _take(flags, "--port")
-    return [[*rest, "--port", str((port or _DEFAULT_PORT) + index)] for index in range(count)]
+    return [[*rest, "--port", str((port or default) + index)] for index in range(count)]
 
 
 def _confine(commands: list[Command], servers: list[Server], probe: bool) -> list[Command]:

@@ -22,7 +22,9 @@ def thread_environment(threads: int, settings: Settings) -> dict[str, str]:
     if settings.intel_openmp and not settings.environ.get(names.OMP_WAIT_POLICY):
         # Long enough to bridge the gap between two steps; the default is 200 ms.
         planned["KMP_BLOCKTIME"] = "5"
-    return {name: settings.environ.get(name) or value for name, value in planned.items()}
+    chosen = {name: settings.environ.get(name) or value for name, value in planned.items()}
+    # OpenMP does not understand `auto`.
+    return chosen | ({} if settings.threads else {names.OMP_THREADS: str(threads)})
 
 
 def active_runtime() -> str:

@@ -15,11 +15,11 @@ _SLAB = 64 << 20
 _ALIGNMENT = 128
 
 
-def fresh(size: int, huge: bool = True) -> torch.Tensor:
+def fresh(size: int) -> torch.Tensor:
     """Zeroed bytes in a mapping of their own. Pages are committed as they are first written."""
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # A huge page lies on one node, which would blur the ownership of all but the largest weights.
-    advice = mmap.MADV_HUGEPAGE if huge and not team.spans_nodes() else mmap.MADV_NOHUGEPAGE
+    advice = mmap.MADV_NOHUGEPAGE if team.spans_nodes() else mmap.MADV_HUGEPAGE
     with contextlib.suppress(OSError):  # A kernel without transparent huge pages.
         mapping.madvise(advice)
     whole = torch.frombuffer(mapping, dtype=torch.uint8)

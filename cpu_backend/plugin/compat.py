@@ -9,9 +9,10 @@ import dataclasses
 import functools
 import importlib.metadata
 import inspect
+import itertools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ import torch
 from cpu_backend.errors import Refusal
 from cpu_backend.host import settings
 from cpu_backend.kernels import pages
+from cpu_backend.plugin.published import scheme
 
 SUPPORTED_VLLM = ((0, 34), (0, 35))
 
@@ -70,9 +72,9 @@ def install() -> None:
     _nameless_queues()
     _lock_within_the_process()
     _allow_speculation()
-    if vllm_release() == (0, 34):
-        _bound_token_ids()
-    else:
+    _bound_token_ids()
+    _refuse_gguf()
+    if vllm_release() > (0, 34):
         _fork_workers()
 
 
@@ -236,23 +238,47 @@ def ray_on_cpus(worker: type, reserve: Callable[[Any], None]) -> Iterator[None]:
 
 
 def _bound_token_ids() -> None:
-    """Fail a request whose tokens have no embedding, as vLLM 0.35 does, and not the engine.
+    """Fail a request with a token that has no embedding, and not the engine.
 
-    0.34 accepts any token that the tokenizer knows, and the platform's own check of a request is
-    not told the model.
+    vLLM accepts any that the tokenizer knows, from 0.35 on only for multimodal models. Those may
+    stand where media do. The platform's own check of a request is not told the model.
     """
     from vllm.exceptions import VLLMValidationError
-    from vllm.renderers.base import BaseRenderer
+    from vllm.v1.engine.input_processor import InputProcessor
 
-    validate = BaseRenderer.validate_token_ids
+    validate = InputProcessor._validate_model_input
 
     @functools.wraps(validate)
-    def validate_for_model(renderer: Any, token_ids: Sequence[int], **kwargs: Any) -> None:
-        validate(renderer, token_ids, **kwargs)
-        if (largest := max(token_ids, default=0)) >= renderer.model_config.get_vocab_size():
-            raise VLLMValidationError(f"Token id {largest} is out of vocabulary", **kwargs)
+    def validate_for_model(processor: Any, prompt: Any, prompt_type: str) -> None:
+        validate(processor, prompt, prompt_type)
+        ids = list(prompt.get("prompt_token_ids") or ())
+        for place in itertools.chain(*prompt.get("mm_placeholders", {}).values()):
+            for first, last in place.extract_embeds_range():
+                ids[first : last + 1] = [0] * (last + 1 - first)
+        if (largest := max(ids, default=-1)) >= processor.model_config.get_vocab_size() > 0:
+            raise VLLMValidationError(f"Token id {largest} is out of vocabulary")
 
-    BaseRenderer.validate_token_ids = validate_for_model
+    InputProcessor._validate_model_input = validate_for_model
+
+
+def _refuse_gguf() -> None:
+    """vLLM fails on such a model's missing config.json before it asks the platform anything."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    configure = EngineArgs.create_engine_config
+
+    @functools.wraps(configure)
+    def check_and_configure(args: Any, *more: Any, **kwargs: Any) -> Any:
+        scheme.refuse_gguf(str(args.model))
+        return configure(args, *more, **kwargs)
+
+    EngineArgs.create_engine_config = check_and_configure
+
+
+def override(owner: object, name: str, replacement: object) -> None:
+    """Replace a method of one of vLLM's objects. Fails if vLLM has renamed it."""
+    getattr(owner, name)
+    setattr(owner, name, replacement)
 
 
 def uncommitted_kv_cache() -> AbstractContextManager[None]:

@@ -16,8 +16,6 @@ from cpu_backend.kernels.attention import SCALE_BYTES
 from cpu_backend.plugin import quantization
 from cpu_backend.plugin.attention import BYTE_CACHES
 
-# Bits for each weight of (the layers, the embedding and head), scales included.
-_QUANTIZED_BITS = {"cpu_int8": (8.5, 8.5), "cpu_int4": (4.5, 8.5)}
 # The state that a step reads, the one it writes, the null block, and room for vLLM's padding.
 _STATE_BLOCKS = 4
 _MLP_WIDTHS = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
@@ -64,13 +62,15 @@ def draft_block_bytes(config: VllmConfig) -> int:
 def target_share(config: VllmConfig) -> float:
     """Of the KV cache's memory. The rest is a draft model's."""
     cache = _cache_shape(config)
-    own = cache.block_bytes * (cache.full_layers + cache.window_layers)
+    # Where layers are of two kinds, a block spans only as many as the rarer kind has.
+    layers = min(filter(None, (cache.full_layers, cache.window_layers)), default=0)
+    own = cache.block_bytes * layers
     return own / (own + draft_block_bytes(config)) if own else 1.0
 
 
 def _weight_bytes(config: VllmConfig, model: ModelConfig, budget: int | None) -> int:
     shape, parallel = model_shape(model), config.parallel_config
-    layer_bits, head_bits = _QUANTIZED_BITS.get(str(model.quantization), (_bits(model),) * 2)
+    layer_bits, head_bits = quantization.stored_bits(model.quantization) or (_bits(model),) * 2
     if scheme := quantization.published_scheme(model):
         layer_bits = scheme.bits + 0.5
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size

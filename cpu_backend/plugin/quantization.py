@@ -20,6 +20,7 @@ class _Method(QuantizationConfig):
 
     name: ClassVar[str]
     bits: ClassVar[int | None] = None
+    stored_bits: ClassVar[tuple[float, float] | None] = None
 
     def get_name(self) -> str:
         return self.name
@@ -45,12 +46,12 @@ class _Method(QuantizationConfig):
 
 class Int8(_Method):
     name = "cpu_int8"
-    bits = 8
+    bits, stored_bits = 8, (8.25, 8.25)
 
 
 class Int4(_Method):
     name = "cpu_int4"
-    bits = 4
+    bits, stored_bits = 4, (4.5, 8.25)
 
 
 class Repacked(_Method):
@@ -86,6 +87,11 @@ def require_ours(name: str) -> None:
 def weight_bits(name: str | None) -> int | None:
     """The bits a weight that `--quantization name` asks for; None leaves weights as they are."""
     return _METHODS[name].bits if name in _METHODS else None
+
+
+def stored_bits(name: str | None) -> tuple[float, float] | None:
+    """For a weight of the layers, and of the embedding and head, scales included."""
+    return _METHODS[name].stored_bits if name in _METHODS else None
 
 
 def published_scheme(model: ModelConfig) -> Scheme | None:

@@ -32,7 +32,8 @@ class Sleeper:
         if level == 2:
             self._unload()
         else:
-            self._worker.weights.sleep()
+            for weights in self._worker.all_weights():
+                weights.sleep()
         self._asleep.add(WEIGHTS)
 
     def discard(self, tags: Collection[str]) -> None:
@@ -52,7 +53,8 @@ class Sleeper:
             asleep = " and ".join(sorted(self._asleep)) or "nothing"
             logger.warning("Cannot wake %s when %s is asleep. Nothing changes.", tags, asleep)
             return
-        if WEIGHTS in waking and self._loaded and not self._worker.weights.wake():
+        sleeping = self._worker.all_weights() if WEIGHTS in waking and self._loaded else []
+        if not all(weights.wake() for weights in sleeping):
             self._unload()
         # The KV cache takes pages as it is used. Requests may follow at once, so weights that
         # nobody has reloaded are loaded now.
@@ -78,5 +80,7 @@ class Sleeper:
 
     def _unload(self) -> None:
         self._worker.model_runner.forget_recording()
-        self._worker.weights.discard()
+        for weights in self._worker.all_weights():
+            weights.discard()
+        self._worker.model_runner.draft_model = None
         self._loaded = False

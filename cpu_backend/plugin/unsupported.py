@@ -1,5 +1,6 @@
 """Every model kind and option that cpu-backend cannot run yet, refused before anything loads."""
 
+import importlib.metadata
 from collections.abc import Iterator
 
 from vllm import envs
@@ -33,6 +34,7 @@ def refuse(config: VllmConfig) -> None:
     problems = [
         *_model_problems(config.model_config),
         *_feature_problems(config),
+        *_plugin_problems(config.model_config),
         *_combination_problems(config),
         *_cache_problems(config),
         *_parallel_problems(config),
@@ -50,9 +52,8 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
             f"{model.model} ({model.architecture}) is a diffusion model, which cpu-backend cannot "
             "run. Choose another model."
         )
-    if model.quantization == quantization.Repacked.name and not quantization.published_scheme(
-        model
-    ):
+    repacks = model.quantization == quantization.Repacked.name
+    if repacks and not quantization.published_scheme(model):
         yield f"{model.model} has no quantized weights to repack. Remove --quantization."
     if str(model.dtype) not in ("torch.float32", "torch.bfloat16", "torch.float16"):
         yield f"cpu-backend has no kernels for {model.dtype}. Use --dtype auto."
@@ -73,6 +74,16 @@ def _feature_problems(config: VllmConfig) -> Iterator[str]:
     for feature, option, requested in features:
         if requested:
             yield f"cpu-backend does not support {feature} yet. Remove {option}."
+
+
+def _plugin_problems(model: ModelConfig) -> Iterator[str]:
+    """vLLM applies these without any flag."""
+    installed = importlib.metadata.entry_points(group="vllm.logits_processors")
+    if installed and model.runner_type == "generate":
+        yield (
+            "cpu-backend does not support custom logits processors yet, and would ignore "
+            f"{', '.join(each.value for each in installed)}. Uninstall their package."
+        )
 
 
 def _combination_problems(config: VllmConfig) -> Iterator[str]:

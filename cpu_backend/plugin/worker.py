@@ -18,9 +18,9 @@ from cpu_backend.kernels import limits
 from cpu_backend.plugin import compat, compilation, footprint, layers, leftovers, resources, sharded
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
+from cpu_backend.plugin.model_runner import CPUModelRunner
 from cpu_backend.plugin.ranks import communicator
 from cpu_backend.plugin.ranks.lifeline import Lifeline
-from cpu_backend.plugin.runner.model_runner import CPUModelRunner
 from cpu_backend.plugin.sleep import Sleeper
 from cpu_backend.plugin.speculation.draft_model import DraftModel
 from cpu_backend.plugin.stored.programs import StoredPrograms
@@ -70,9 +70,12 @@ class CPUWorker(Worker):
         self.resources.restore_threads()
 
     def determine_available_memory(self) -> int:
-        return self.resources.kv_cache_bytes(sum(w.matrices.mapped_bytes for w in self._stored()))
+        return self.resources.kv_cache_bytes(
+            sum(w.matrices.mapped_bytes for w in self.all_weights())
+        )
 
-    def _stored(self) -> list[StoredWeights]:
+    def all_weights(self) -> list[StoredWeights]:
+        """Of the model, and of a draft model."""
         holders: tuple[Any, ...] = (
             self,
             getattr(getattr(self, "model_runner", None), "draft_model", None),
@@ -139,7 +142,7 @@ class CPUWorker(Worker):
     def shutdown(self) -> None:
         if self._lifeline is not None:
             self._lifeline.leave()
-        stored = self._stored()
+        stored = self.all_weights()
         try:
             super().shutdown()
         finally:
@@ -205,11 +208,12 @@ class CPUWorker(Worker):
 
     def _refuse_weight_access(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Refusal(
-            "cpu-backend holds weights only in its packed form, so they cannot be edited or "
-            "tensorized. Write a checkpoint, call sleep(level=2), and give reload_weights its path."
+            "cpu-backend holds weights only in its packed form, so they cannot be edited, hashed "
+            "or tensorized. To change them, write a checkpoint, call sleep(level=2), and give "
+            "reload_weights its path."
         )
 
-    reset_weights = save_tensorized_model = _refuse_weight_access
+    reset_weights = save_tensorized_model = compute_weight_checksums = _refuse_weight_access
 
 
 def _abandon_segments() -> None:

@@ -69,6 +69,7 @@ Team::Team(State& state, int thread, int size, void* shared)
 
 void Team::configure(const std::vector<int>& nodes) {
   std::lock_guard lock(in_use);
+  omp_set_dynamic(0);  // OMP_DYNAMIC would take the host's past load off the team, for good.
   current = std::make_unique<State>(nodes);
 }
 

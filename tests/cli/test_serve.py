@@ -52,6 +52,22 @@ def test_flags_reach_vllm_untouched(root, capsys):
     )
 
 
+def test_ranks_and_port_may_come_from_a_config_file(root, capsys, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("tensor_parallel_size: 4\nport: 9000\nhost: x\n")
+    flags = ["m", "--config", str(config), "--sysroot", root]
+    assert dry_run(capsys, *flags)[0].startswith("OMP_NUM_THREADS=2 ")
+    assert dry_run(capsys, *flags, "--tensor-parallel", "2")[0].startswith("OMP_NUM_THREADS=4 ")
+    assert dry_run(capsys, "--per-node", *flags)[1].endswith("--port 9001")
+    config.write_text("[")
+    assert main(["serve", "--dry-run", *flags]) == 1
+    assert "c.yaml cannot be read" in capsys.readouterr().err
+
+
+def test_an_automatic_thread_count_reaches_openmp_as_a_number(root, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "auto")
+    assert dry_run(capsys, "m", "--sysroot", root)[0].startswith("OMP_NUM_THREADS=8 ")
+
+
 def test_one_server_under_numactl(root, capsys, monkeypatch):
     monkeypatch.setenv("CPU_VISIBLE_MEMORY_NODES", "1")
     [line] = dry_run(capsys, "--numactl", "model", "--sysroot", root)

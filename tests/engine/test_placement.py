@@ -231,7 +231,8 @@ def test_two_ranks_get_different_cpus(flag):
 @pytest.mark.full
 def test_a_users_openmp_affinity_is_honoured_on_every_core():
     rank = planned()
-    with server(SMOL, env={"OMP_PROC_BIND": "close", "OMP_PLACES": "threads"}) as running:
+    env = {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads", "OMP_DYNAMIC": "true"}
+    with server(SMOL, env=env) as running:
         complete(running)
         pinned = {mask for mask in masks(engines(running)[0].pid).values() if len(mask) == 1}
         assert len(pinned) == len(rank["cpus"])

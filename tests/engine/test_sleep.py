@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from vllm import SamplingParams
 
 from cpu_backend.errors import Refusal
 from tests.engine.starts import PROMPTS, start
@@ -109,6 +110,17 @@ def test_level_2_reloads_other_weights(model, tmp_path, by_path):
         assert run.worker.model_runner.replays
     assert after != before
     assert errors(after, reference_logprobs(other, after)).max() < 1e-3
+
+
+def test_a_reload_does_not_repeat_the_random_numbers(model, tmp_path):
+    params, samples = SamplingParams(temperature=2, detokenize=False, ignore_eos=True), []
+    with start(model, tmp_path) as run:
+        for _ in range(2):
+            (result,) = run.llm.generate({"prompt_token_ids": [5, 6]}, params, use_tqdm=False)
+            samples.append(result.outputs[0].token_ids)
+            run.llm.sleep(2)
+            run.llm.wake_up()
+    assert samples[0] != samples[1]
 
 
 def test_a_failed_reload_falls_back_to_the_checkpoint(model, tmp_path):

@@ -75,7 +75,12 @@ def test_a_token_without_an_embedding_fails_only_its_request(llm):
 
 
 @pytest.mark.parametrize(
-    ("method", "message"), [("reset_weights", "packed form"), ("reload_weights", "sleep")]
+    ("method", "message"),
+    [
+        ("reset_weights", "packed"),
+        ("compute_weight_checksums", "packed"),
+        ("reload_weights", "sleep"),
+    ],
 )
 def test_calls_for_gpus_are_refused(llm, method, message):
     with pytest.raises(Refusal, match=message):

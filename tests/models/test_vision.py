@@ -1,9 +1,12 @@
 """Vision-language models against transformers."""
 
+import math
+
 import pytest
 import torch
 import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from vllm import SamplingParams
 
 from cpu_backend.plugin.runner import media as runner_media
 from tests.engine.support import GPT2, engine
@@ -71,6 +74,32 @@ def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monk
 
         monkeypatch.setattr(axes, "prepare_positions", swapped)
         assert answer(llm, qwen, QWEN_PROMPT, images)[1] > 10 * small.TOLERANCE
+
+
+@pytest.mark.compat
+def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    text = small.small_config("qwen3", vocab_size=len(tokenizer))
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    extras = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    transformers.LlavaProcessor(images, tokenizer, 14, **extras).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=28, patch_size=14, **sizes)
+    text.architectures = ["Qwen3ForCausalLM"]
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=text.vocab_size
+    )
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    params = SamplingParams(allowed_token_ids=[64], repetition_penalty=1.1, prompt_logprobs=1)
+    with engine(str(tmp_path), speculative_config=ngram) as llm:
+        with pytest.raises(Exception, match="out of vocabulary"):
+            llm.generate({"prompt_token_ids": [64, text.vocab_size]})
+        prompt = {"prompt": "a<image>", "multi_modal_data": {"image": media.picture()}}
+        results = llm.generate([prompt, "a"], params, use_tqdm=False)
+    assert [result.outputs[0].text for result in results] == ["a" * 16] * 2
+    assert results[0].prompt_logprobs[1][text.vocab_size].logprob == -math.inf
 
 
 @pytest.mark.full

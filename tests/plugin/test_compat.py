@@ -56,8 +56,17 @@ def test_the_unquantized_method_is_still_not_pluggable():
     assert not [name for name in dir(Platform) if "linear" in name or "gemm_impl" in name]
 
 
-def test_a_vllm_that_lets_tokens_without_embeddings_through_is_still_supported():
-    assert (0, 34) in compat.SUPPORTED_VLLM
+def test_vllm_still_lets_tokens_without_embeddings_through():
+    from vllm.renderers.base import BaseRenderer
+
+    assert "tokenizer.max_token_id" in inspect.getsource(BaseRenderer.validate_token_ids)
+
+
+def test_vllm_still_says_nothing_of_gguf():
+    from vllm.config import model
+    from vllm.engine import arg_utils
+
+    assert not any("gguf" in inspect.getsource(each).lower() for each in (model, arg_utils))
 
 
 def test_the_default_loader_still_has_no_hook_before_it_reads():

@@ -46,7 +46,7 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
     ("options", "message"),
     [
         ({"kv_cache_dtype": "fp8_inc"}, "--kv-cache-dtype fp8_inc.*Use auto.*fp8_e5m2"),
-        ({"quantization": "cpu_repacked"}, "nothing to repack"),
+        ({"quantization": "cpu_repacked"}, "no quantized weights to repack"),
         ({"block_size": 16}, "--block-size 16.*multiple of 32"),
         ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
         ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
@@ -69,6 +69,16 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
                 "enable_lora": True,
             },
             "--speculative-config with LoRA",
+        ),
+        (
+            {
+                "speculative_config": {
+                    "method": "ngram",
+                    "num_speculative_tokens": 2,
+                    "kv_cache_dtype": "fp8",
+                }
+            },
+            "not support kv_cache_dtype",
         ),
         ({"enable_dbo": True, "block_size": 8}, "(?s)--enable-dbo.*--block-size 8"),
     ],
@@ -111,6 +121,21 @@ def compressed(form, **weights):
 def test_a_scheme_that_we_lack_is_refused(tmp_path, scheme, name):
     with pytest.raises(Refusal, match=f"quantized with .*{name}.*Use a GPTQ.*cpu_int8"):
         configure(tmp_path, hf={"quantization_config": scheme})
+
+
+@pytest.mark.parametrize("model", ["smol.Q4_0.gguf", "some/smol-GGUF", "some/smol-GGUF:Q4_K_M"])
+def test_gguf_is_refused(model):
+    with pytest.raises(Refusal, match=r"GGUF.*Use a GPTQ"):
+        EngineArgs(model).create_engine_config()
+
+
+def test_an_installed_logits_processor_is_refused(tmp_path, monkeypatch):
+    (package := tmp_path / "mine-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[vllm.logits_processors]\nmine = mine:Mine\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(Refusal, match="would ignore mine:Mine"):
+        configure(tmp_path)
 
 
 def test_a_checkpoint_is_not_quantized_twice(tmp_path):

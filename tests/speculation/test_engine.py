@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from cpu_backend.errors import Refusal
+from cpu_backend.plugin import footprint
 from cpu_backend.plugin.speculation import costs
 from cpu_backend.plugin.speculation.draft_model import DraftModel
 from tests.engine.support import GPT2, SMOL, engine, errors, generate, reference_logprobs
@@ -133,6 +134,13 @@ def test_a_draft_model_keeps_greedy_output_and_the_distribution(tmp_path):
     assert chisquare([seen[k] for k in chances], [1500 * p for p in chances.values()]).pvalue > 1e-3
 
 
+def draft_cache_is_budgeted(worker):
+    runner = worker.model_runner
+    own = sum(each.nbytes() for each in {cache.untyped_storage() for cache in runner.kv_caches})
+    share = own / (own + runner.draft_model._cache.nbytes)
+    return share >= 0.99 * footprint.target_share(worker.vllm_config)
+
+
 @full
 @pytest.mark.parametrize(
     ("model_type", "options"),
@@ -147,6 +155,7 @@ def test_other_models_draft_before_and_after_a_sleep(tmp_path, model_type, optio
             assert small.errors_of(llm, target).max() < small.TOLERANCE
             drafted, accepted = (now - then for now, then in zip(counts(llm), before, strict=True))
             assert accepted > 0.25 * drafted
+            assert llm.collective_rpc(draft_cache_is_budgeted) == [True]
             llm.sleep(level)
             llm.wake_up()
 

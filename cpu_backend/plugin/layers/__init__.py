@@ -4,11 +4,10 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin import compat, quantization
@@ -39,7 +38,8 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         for module in model.modules():
             recurrent.require_supported(module)
         packer.adopt(model)
-        _read_published(model, config.model_config)
+        if scheme := quantization.published_scheme(config.model_config):
+            reading.attach(model, scheme, config.model_config)
 
     try:
         with closing(packer), compat.on_model_created(prepare):
@@ -55,14 +55,6 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         for module in model.modules():
             for kind in (activations, encoders, experts, latent, linear, norms, recurrent, rotary):
                 kind.bind(module)
-
-
-def _read_published(model: Any, config: ModelConfig) -> None:
-    if scheme := quantization.published_scheme(config):
-        load, conv1d = model.load_weights, config.hf_config.model_type == "gpt2"
-        model.load_weights = lambda weights: load(
-            reading.as_plain(weights, scheme, config.dtype, conv1d)
-        )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,13 @@ _UNUSED = tuple(
     for number in ("scale", "zero_point")
 )
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def attach(model: Any, scheme: Scheme, config: Any) -> None:
+    """From now on, the model's own loader gets plain weights."""
+    # Only the name tells that vLLM's GPT-2 turns its matrices round as it loads them.
+    load, conv1d = model.load_weights, config.hf_config.model_type == "gpt2"
+    model.load_weights = lambda weights: load(as_plain(weights, scheme, config.dtype, conv1d))
 
 
 def as_plain(

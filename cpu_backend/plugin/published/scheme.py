@@ -1,5 +1,7 @@
 """What a checkpoint's `quantization_config` says, as far as its tensors cannot."""
 
+import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +26,13 @@ class Scheme:
     """The outputs and inputs that share a scale, where several outputs do."""
     zero_offset: int = 0
     """What the stored zero points lack."""
+
+
+def refuse_gguf(model: str) -> None:
+    """A file, or a repository with or without a `:Q4_0`."""
+    named = re.search(r"[-_.]gguf(:\w+)?/?$", model, re.IGNORECASE)
+    if named and not os.path.exists(os.path.join(model, "config.json")):
+        raise _lacking("GGUF")
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme:

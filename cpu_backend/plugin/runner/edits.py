@@ -60,7 +60,8 @@ class RepetitionPenalty:
     factor: float
 
     def __call__(self, logits: Logits, history: Tokens) -> None:
-        # An indexed assignment counts a repeated token once.
+        # Media placeholders may have no logit. An indexed assignment counts a repeat once.
+        history = history[history < len(logits)]
         seen = logits[history]
         logits[history] = np.where(seen > 0, seen / self.factor, seen * self.factor)
 

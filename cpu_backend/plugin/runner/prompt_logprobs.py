@@ -39,7 +39,8 @@ class _Job:
         if self.top is not None:
             actual = torch.from_numpy(prompt[first + 1 :][: len(logits)]).int()
             ids = torch.cat((actual[:, None], sampling.top_tokens(logits, self.top)), dim=1)
-            scores, ranks = sampling.score_tokens(logits, ids, normalize)
+            known = ids.where(ids < logits.shape[1], -1)  # A media placeholder may have no logit.
+            scores, ranks = sampling.score_tokens(logits, known, normalize)
             self.top_parts.append(LogprobsTensors(ids, scores, ranks))
         if self.named is not None:
             named = self.named[first - self.positions.start :][: len(logits)]

@@ -38,7 +38,9 @@ class _Extras:
 class Sampler:
     """A batch that needs only temperature, top-k, top-p and min-p costs one native call."""
 
-    def __init__(self, config: VllmConfig, states: CPURequestState, batch: Batch) -> None:
+    def __init__(
+        self, config: VllmConfig, states: CPURequestState, batch: Batch, seeds: random.Random
+    ) -> None:
         model = config.model_config
         self._states = states
         self._batch = batch
@@ -48,8 +50,7 @@ class Sampler:
         self._seats, self._lengths = (buffer.numpy().data for buffer in buffers)
         self._extras: list[_Extras | None] = [None] * states.max_num_reqs
         self._budgets = CPUThinkingBudgetState(states, config.reasoning_config)
-        # The ranks of one replica must draw alike, and replicas must not.
-        self._seeds = random.Random(f"{model.seed}/{config.parallel_config.data_parallel_index}")
+        self._seeds = seeds
 
         self._banned = compat.masked_token_ids(model)
         self._count_nans = envs.VLLM_COMPUTE_NANS_IN_LOGITS

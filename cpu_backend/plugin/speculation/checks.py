@@ -8,7 +8,14 @@ from transformers import AutoTokenizer
 from vllm.config import VllmConfig
 
 _METHODS = ("ngram", "ngram_gpu", "draft_model")
-_LACKED = ("parallel_drafting", "enable_adaptive_verification", "prefill_context_kv_only")
+_LACKED = (
+    "attention_backend",
+    "enable_adaptive_verification",
+    "kv_cache_dtype",
+    "num_speculative_tokens_per_batch_size",
+    "parallel_drafting",
+    "prefill_context_kv_only",
+)
 # A base model and its chat model differ in a few special tokens, which costs only those drafts.
 _LEAST_SHARED = 0.99
 

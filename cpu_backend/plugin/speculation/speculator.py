@@ -37,6 +37,7 @@ class Speculator:
         )
         self._trusts: dict[int, policy.Trust] = {}
         self._owners: dict[int, str] = {}
+        self._readable: dict[int, bool] = {}
 
     def propose(self, sampled: list[list[int]]) -> DraftTokenIds:
         """`sampled` has the new tokens of each row of the batch."""
@@ -46,7 +47,9 @@ class Speculator:
             tokens += 1 if sampled[row] else len(batch.span(row)[1])
             if self._owners.get(seat) != request:
                 self._owners[seat], self._trusts[seat] = request, policy.Trust()
-            if sampled[row] and runner.sampler.takes_drafts(seat):
+                # A media placeholder may have no embedding, so no drafter may read or copy it.
+                self._readable[seat] = batch.known(seat).max() < runner.req_states.vocab_size
+            if sampled[row] and self._readable[seat] and runner.sampler.takes_drafts(seat):
                 self._trusts[seat].learn(len(sampled[row]) - 1)
                 limit = min(int(runner.req_states.max_seq_len[seat]), runner.max_model_len)
                 room[seat] = limit - len(batch.known(seat)) - 1

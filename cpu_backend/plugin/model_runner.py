@@ -1,6 +1,8 @@
 """vLLM's standalone CPU runner, with its per-step work replaced."""
 
+import random
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,7 +16,7 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffe
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import compilation, notes
+from cpu_backend.plugin import compat, compilation, notes
 from cpu_backend.plugin.runner import eager, media
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.overlap import Overlap, Scope
@@ -26,7 +28,7 @@ from cpu_backend.plugin.runner.static import Inputs, StaticStep
 from cpu_backend.plugin.speculation.draft_model import DraftModel
 from cpu_backend.plugin.speculation.speculator import Speculator
 from cpu_backend.plugin.stored.programs import StoredPrograms
-from cpu_backend.replay import MIN_TOKENS
+from cpu_backend.replay import MIN_TOKENS, Unrecordable
 
 # Drafts stop paying before a step has this many tokens, on all but the widest matrix units.
 _MOST_VERIFIED = 64
@@ -62,6 +64,9 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         # vLLM's embeddings would otherwise widen the ids in every step.
         self.input_buffers.input_ids = self.input_buffers.input_ids.long()
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        # The ranks of one replica must draw alike, and replicas must not. It outlasts a reload.
+        replica = config.parallel_config.data_parallel_index
+        self._seeds = random.Random(f"{config.model_config.seed}/{replica}")
         extras = (self.use_pp, self.is_pooling_model, self.lora_config, config.kv_transfer_config)
         self.is_plain = not any((*extras, self.supports_mm_inputs, self.model_config.uses_mrope))
         """Whether a step takes nothing but token ids, and gives nothing but the next ones."""
@@ -79,7 +84,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         states = self.req_states
         self.batch = Batch(states, self.input_buffers, self.block_tables)
         # The base class tells these two of each request that comes and goes.
-        self.sampler = Sampler(self.vllm_config, states, self.batch)
+        self.sampler = Sampler(self.vllm_config, states, self.batch, self._seeds)
         self.prompt_logprobs_worker = PromptScorer(
             states,
             self.batch,
@@ -87,9 +92,9 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
         if (axes := getattr(self.model_state, "rope_state", None)) is not None:
-            axes.prepare_positions = partial(media.fill_positions, axes)
+            compat.override(axes, "prepare_positions", partial(media.fill_positions, axes))
         # Our kernels read a recurrent state from one block and write it to the next themselves.
-        self.model_state.preprocess_state = lambda *_: None
+        compat.override(self.model_state, "preprocess_state", lambda *_: None)
 
     @torch.inference_mode()
     def warm_up(self, stored: StoredPrograms | None, divided_cores: Scope) -> None:
@@ -106,11 +111,18 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         if notes.read(self.vllm_config).overlap:
             self.overlap = Overlap(self, self._recording is not None, divided_cores)
         if self.vllm_config.speculative_config:
-            recording = self._recording
-            step = recording and (recording.decode or recording.forward)
-            self._speculator = Speculator(
-                self, step or StaticStep(self, Inputs.of(self)).logits, self.draft_model
-            )
+            self._speculator = Speculator(self, self._verifying_step(), self.draft_model)
+
+    def _verifying_step(self) -> Callable[[int], Any]:
+        """From a token count to the logits of every token."""
+        if (recording := self._recording) is not None:
+            return recording.decode or (lambda n: self.model.compute_logits(recording.forward(n)))
+        try:
+            return StaticStep(self, Inputs.of(self)).logits
+        except Unrecordable as reason:
+            raise Refusal(
+                f"Drafts cannot be verified, because {reason}. Remove --speculative-config."
+            ) from None
 
     def forget_recording(self) -> None:
         """Steps run eagerly until the next warm-up."""
