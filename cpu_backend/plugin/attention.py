@@ -18,7 +18,6 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import attention
 
-DEFAULT_BLOCK_SIZE = 64  # Longer runs of keys stream faster; shorter ones share prefixes sooner.
 BYTE_CACHES = {
     "fp8": "e4m3",
     "fp8_e4m3": "e4m3",
@@ -204,10 +203,6 @@ class PagedBackend(AttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
         return [MultipleOf(attention.BLOCK_MULTIPLE)]
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return DEFAULT_BLOCK_SIZE
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:

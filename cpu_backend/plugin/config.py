@@ -5,7 +5,6 @@ from vllm.config import VllmConfig
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
 from cpu_backend.plugin import (
-    attention,
     compat,
     compilation,
     leftovers,
@@ -47,8 +46,6 @@ def check_and_update(config: VllmConfig) -> None:
 
     if config.model_config is None:  # vLLM builds an empty configuration to read its defaults.
         return
-    if not config.cache_config.user_specified_block_size:
-        config.cache_config.block_size = attention.DEFAULT_BLOCK_SIZE
     if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
         # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
         config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)

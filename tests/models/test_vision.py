@@ -1,10 +1,12 @@
 """Vision-language models against transformers."""
 
 import math
+import re
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from vllm import SamplingParams
 
@@ -91,6 +93,10 @@ def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):
         vision_config=vision, text_config=text, image_token_index=text.vocab_size
     )
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    # vLLM expects the names that published checkpoints have.
+    weights = load_file(file := tmp_path / "model.safetensors")
+    tower = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
+    save_file({tower.sub("vision_model.", name): t.clone() for name, t in weights.items()}, file)
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     params = SamplingParams(allowed_token_ids=[64], repetition_penalty=1.1, prompt_logprobs=1)
     with engine(str(tmp_path), speculative_config=ngram) as llm:

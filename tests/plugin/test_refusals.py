@@ -28,7 +28,8 @@ def test_defaults_suit_a_cpu(tmp_path):
     assert config.parallel_config.distributed_executor_backend == "uni"
     assert config.compilation_config.mode.name == "NONE"
     assert config.compilation_config.cudagraph_mode.name == "NONE"
-    assert config.cache_config.block_size % 32 == 0
+    # Longer runs of keys stream faster; shorter ones share prefixes sooner.
+    assert config.cache_config.block_size == 64
     assert not config.scheduler_config.async_scheduling
 
 
