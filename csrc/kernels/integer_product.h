@@ -102,9 +102,11 @@ class IntegerProduct {
     }
   }
 
-  // Unpacks the weights in registers, on their way from memory.
+  // Unpacks the weights in registers, on their way from memory. Inlined, this and many_rows would
+  // have their activations hoisted out of the loop over panels, and their sums spilled.
   template <int Rows>
-  static void few_rows(const Run* runs, const Panels panels, F (*sums)[2]) {
+  static __attribute__((noinline)) void few_rows(const Run* runs, const Panels panels,
+                                                 F (*sums)[2]) {
     for (int64_t run = 0; run < panels.runs; ++run, runs += Rows)
       for (int64_t p = 0; p < panels.count; ++p) {
         const Weights weights(panels, p, run, Form::kBits == 4 || Rows > 4);
@@ -129,7 +131,8 @@ class IntegerProduct {
   }
 
   // Unpacks each run of weights once, for all the tiles.
-  static void many_rows(int64_t rows, const Run* runs, const Panels panels, F (*sums)[2]) {
+  static __attribute__((noinline)) void many_rows(int64_t rows, const Run* runs,
+                                                  const Panels panels, F (*sums)[2]) {
     [[maybe_unused]] const UnitSession<Dot> session;
     for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
       for (int64_t p = 0; p < panels.count; ++p) {
@@ -146,6 +149,8 @@ class IntegerProduct {
           asm("" : "+m"(unpacked));
           tile<Dot::kTileRows>(runs + row, weights, source, sums + p * rows + row);
         }
+        // Otherwise it copies them in every pass above, to have them at hand here.
+        asm("" : "+m"(unpacked));
         with_constant<Dot::kTileRows - 1>(rows - row, [&](auto n) __attribute__((always_inline)) {
           tile<n>(runs + row, weights, source, sums + p * rows + row);
         });

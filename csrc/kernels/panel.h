@@ -60,9 +60,10 @@ void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_st
     for (int v = 0; v < 2 * Panels; ++v)
       sums[r][v] = add ? load(c + r * c_stride + v * kLanes) : F{};
   }
-  // This tile fills AVX2's registers. GCC spills it unless it must read each activation again for
-  // the second panel, and keep each sum where it is.
-  constexpr bool kCrowded = kLanes == 8 && Rows == 3 && Panels == 2;
+  // These tiles fill AVX2's registers. GCC spills them unless it must read each activation again
+  // for the second panel, and keep each sum where it is.
+  constexpr bool kCrowded =
+      kLanes == 8 && ((Rows == 3 && Panels == 2) || (sizeof(T) == 1 && Rows > 4));
   const auto one_input = [&](int k) __attribute__((always_inline)) {
     CB_UNROLL
     for (int p = 0; p < Panels; ++p) {
@@ -78,16 +79,17 @@ void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_st
       }
     }
   };
-  constexpr int kInputsPerLine = std::max<int>(1, 64 / (kPanel * sizeof(T)));
-  const T* const whole_lines = w + depth / kInputsPerLine * kInputsPerLine * kPanel;
-  for (; w != whole_lines; w += kInputsPerLine * kPanel, a += kInputsPerLine) {
+  // A line's worth, but a crowded tile also spills if it is unrolled further than twice.
+  constexpr int kInputsPerPass = std::clamp<int>(64 / (kPanel * sizeof(T)), 1, kCrowded ? 2 : 64);
+  const T* const whole_passes = w + depth / kInputsPerPass * kInputsPerPass * kPanel;
+  for (; w != whole_passes; w += kInputsPerPass * kPanel, a += kInputsPerPass) {
     CB_UNROLL
     for (int p = 0; p < Panels; ++p) fetch(ahead.next + p * ahead.panel_bytes);
-    ahead.next += kInputsPerLine * ahead.step;
+    ahead.next += kInputsPerPass * ahead.step;
     CB_UNROLL
-    for (int k = 0; k < kInputsPerLine; ++k) one_input(k);
+    for (int k = 0; k < kInputsPerPass; ++k) one_input(k);
   }
-  for (int64_t k = 0; k < depth % kInputsPerLine; ++k, w += kPanel, ++a) one_input(0);
+  for (int64_t k = 0; k < depth % kInputsPerPass; ++k, w += kPanel, ++a) one_input(0);
   CB_UNROLL
   for (int r = 0; r < Rows; ++r) {
     CB_UNROLL
