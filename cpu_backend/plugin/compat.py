@@ -10,10 +10,11 @@ import functools
 import importlib.metadata
 import inspect
 import itertools
+import queue
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ from cpu_backend.plugin.published import scheme
 
 SUPPORTED_VLLM = ((0, 34), (0, 35))
 
+_IDLE_SECONDS = 0.5
 _QUEUE_CHUNK_BYTES, _QUEUE_CHUNKS = 256 << 10, 10
 QUEUE_BYTES = (_QUEUE_CHUNK_BYTES + 4096) * _QUEUE_CHUNKS
 """The most that one of vLLM's message queues takes of /dev/shm."""
@@ -71,6 +73,7 @@ def install() -> None:
     _modest_queues()
     _nameless_queues()
     _lock_within_the_process()
+    _heed_signals_while_idle()
     _allow_speculation()
     _bound_token_ids()
     _refuse_gguf()
@@ -160,11 +163,11 @@ def _nameless_queues() -> None:
     wait = MessageQueue.wait_until_ready
 
     @functools.wraps(wait)
-    def wait_and_unlink(queue: Any) -> None:
-        wait(queue)
-        if queue.buffer is not None and queue.buffer.is_creator:
-            queue.buffer.is_creator = False
-            queue.buffer.shared_memory.unlink()
+    def wait_and_unlink(messages: Any) -> None:
+        wait(messages)
+        if messages.buffer is not None and messages.buffer.is_creator:
+            messages.buffer.is_creator = False
+            messages.buffer.shared_memory.unlink()
 
     MessageQueue.wait_until_ready = wait_and_unlink
 
@@ -174,6 +177,30 @@ def _lock_within_the_process() -> None:
     from vllm.v1.executor import uniproc_executor
 
     uniproc_executor.Lock = threading.Lock
+
+
+def _heed_signals_while_idle() -> None:
+    """vLLM's idle engine waits without a time limit, so it can sleep through SIGTERM.
+
+    Python runs handlers between bytecodes, and a signal that comes just before the wait does not
+    interrupt it. That is common where the engine shares a core with the client that stops it.
+    """
+    from vllm.v1.engine.core import EngineCoreProc
+
+    take_inputs = EngineCoreProc._process_input_queue
+
+    def get(inputs: queue.Queue[Any], block: bool = True, timeout: float | None = None) -> Any:
+        while block and timeout is None:
+            with suppress(queue.Empty):
+                return queue.Queue.get(inputs, timeout=_IDLE_SECONDS)
+        return queue.Queue.get(inputs, block, timeout)
+
+    @functools.wraps(take_inputs)
+    def take_inputs_wakefully(engine: Any) -> None:
+        engine.input_queue.get = functools.partial(get, engine.input_queue)
+        take_inputs(engine)
+
+    EngineCoreProc._process_input_queue = take_inputs_wakefully
 
 
 def _allow_speculation() -> None:

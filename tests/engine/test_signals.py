@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.engine.servers import process
+from tests.engine.servers import process, server
 from tests.engine.support import SMOL
 from tests.ranks.support import assert_all_end
 
@@ -66,3 +66,13 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
         assert [path for path in left if path.name.startswith("vllm") or not path.is_dir()] == []
     assert set(os.listdir("/dev/shm")) <= shared
     assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
+
+
+@pytest.mark.full
+def test_an_idle_engine_heeds_a_signal_that_does_not_interrupt_its_wait():
+    with server(SMOL, "--max-model-len=512") as running:
+        children = psutil.Process(running.pid).children()
+        (engine,) = [child for child in children if "EngineCore" in child.name()]
+        other = next(thread.id for thread in engine.threads() if thread.id != engine.pid)
+        os.kill(other, signal.SIGTERM)  # Linux offers it to that thread first.
+        assert_all_end([engine], time.monotonic() + 60)

@@ -114,6 +114,13 @@ def test_a_lone_rank_still_gets_a_lock_between_processes():
     assert "from multiprocessing import Lock" in inspect.getsource(uniproc_executor)
 
 
+def test_an_idle_engine_still_waits_without_a_time_limit():
+    from vllm.v1.engine.core import EngineCoreProc
+
+    wait = inspect.getsource(inspect.unwrap(EngineCoreProc._process_input_queue))
+    assert "input_queue.get(block=block)" in wait
+
+
 @pytest.mark.skipif(compat.vllm_release() == (0, 34), reason="0.34 does not ask")
 def test_vllm_still_spawns_after_a_question_about_gpus():
     from vllm.utils import system_utils
