@@ -25,6 +25,8 @@ def fork_engines() -> None:
     if is_command() and not settings.chooses_start_method():
         os.environ[settings.START_METHOD] = "fork"
         os.register_at_fork(after_in_child=_end_with_parent)
+        # Through the inherited descriptor, the server would take an engine's signals for its own.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def _end_with_parent(main_thread: int | None = threading.main_thread().ident) -> None:

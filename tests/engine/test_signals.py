@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C, at each stage of a server's life."""
 
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -68,11 +69,18 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
     assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
 
 
+def _takes_sigterm(thread):
+    blocked = re.search(r"SigBlk:\s*(\w+)", Path(f"/proc/{thread}/status").read_text())[1]
+    return not int(blocked, 16) >> (signal.SIGTERM - 1) & 1
+
+
 @pytest.mark.full
 def test_an_idle_engine_heeds_a_signal_that_does_not_interrupt_its_wait():
     with server(SMOL, "--max-model-len=512") as running:
         children = psutil.Process(running.pid).children()
         (engine,) = [child for child in children if "EngineCore" in child.name()]
-        other = next(thread.id for thread in engine.threads() if thread.id != engine.pid)
+        other = next(t.id for t in engine.threads() if t.id != engine.pid and _takes_sigterm(t.id))
         os.kill(other, signal.SIGTERM)  # Linux offers it to that thread first.
-        assert_all_end([engine], time.monotonic() + 60)
+        assert_all_end([engine], time.monotonic() + 30)
+        first = re.search(r"EngineCore: trigger received|API server: shutdown", running.log())
+        assert first[0].startswith("EngineCore")
