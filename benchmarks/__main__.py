@@ -92,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")
     methods = list(speculation.METHODS)
     add["speculation"]("--methods", nargs="+", choices=methods, default=methods)
+    add["speculation"]("--kinds", nargs="+", choices=speculation.KINDS, default=speculation.KINDS)
     add["speculation"]("--prompts", type=Path, default=speculation.PROMPTS)
     drawing = commands.add_parser("chart", help=chart.__doc__)
     drawing.add_argument("report", type=Path, help="from `speed --json`")

@@ -15,6 +15,7 @@ from cpu_backend.plugin.workloads import Engine
 
 PROMPTS = Path(__file__).resolve().parents[2] / "shared" / "prompts.json"
 NEW_TOKENS = 96
+KINDS = ("chat", "edit", "hopeless")
 METHODS = {
     "draft": {"model": SMALL_MODEL, "num_speculative_tokens": 6},
     "ngram": {
@@ -24,12 +25,13 @@ METHODS = {
         "prompt_lookup_max": 5,
     },
 }
+# Hopeless answers are drawn evenly from a few tokens, so that drafts are made and fail.
+_HOPELESS, _HOPELESS_CHOICES = 5, 10
 # The prompts, the temperature and the ratio to reach.
 CASES: dict[str, list[tuple[str, float, float | None]]] = {
-    "draft": [("chat", 0, 1.4), ("chat", 0.7, None), ("hopeless", 0, 0.95)],
-    "ngram": [("edit", 0, 1.8), ("hopeless", 0, 0.95)],
+    "draft": [("chat", 0, 1.4), ("chat", 0.7, None), ("hopeless", 1, 0.95)],
+    "ngram": [("edit", 0, 1.8), ("hopeless", 1, 0.95)],
 }
-_HOPELESS = 5
 
 
 def _answer(engine: Engine, text: str, temperature: float, hopeless: bool) -> dict[str, Any]:
@@ -37,10 +39,12 @@ def _answer(engine: Engine, text: str, temperature: float, hopeless: bool) -> di
     from vllm import SamplingParams
 
     params = SamplingParams(temperature=temperature, max_tokens=NEW_TOKENS, seed=0)
-    if hopeless:  # Drafters do not know of these, so they guess wrong nearly every time.
+    if hopeless:  # A draft model does not know of these. N-grams recur, and foretell nothing.
         vocabulary = range(engine.llm.model_config.get_vocab_size())
-        params.allowed_token_ids = random.Random(0).sample(vocabulary[100:], 1000)
-        params.frequency_penalty = 2
+        params.allowed_token_ids = random.Random(0).sample(vocabulary[100:], _HOPELESS_CHOICES)
+        # The bias makes their logits positive, and the penalty then divides them to nearly 0.
+        params.logit_bias = dict.fromkeys(params.allowed_token_ids, 100.0)
+        params.repetition_penalty = 1000
     engine.llm.reset_prefix_cache()
     began = time.perf_counter()
     (result,) = engine.llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
@@ -75,6 +79,8 @@ def measure(options: Namespace) -> dict[str, Any]:
                 config = json.dumps(METHODS[method])
                 with ours.start(model, [*flags, "--speculative-config", config]) as drafting:
                     for kind, temperature, target in CASES[method]:
+                        if kind not in options.kinds:
+                            continue
                         sides = {"with": drafting, "without": plain}
                         row = _case(sides, prompts[kind], temperature, kind == "hopeless")
                         case = f"{weight_format}, {method}, {kind}, temperature {temperature}"
