@@ -20,10 +20,10 @@ def prompts(model):
     return [tokens.input_ids[40 * i :][:length] for i, length in enumerate(LENGTHS)]
 
 
-def run(model, **options):
+def run(model, new_tokens=NEW_TOKENS, **options):
     with engine(model, max_num_batched_tokens=STEP, block_size=32, **options) as llm:
-        first = generate(llm, prompts(model), NEW_TOKENS)
-        return first + generate(llm, prompts(model)[-1:], NEW_TOKENS)  # From the prefix cache.
+        first = generate(llm, prompts(model), new_tokens)
+        return first + generate(llm, prompts(model)[-1:], new_tokens)  # From the prefix cache.
 
 
 @pytest.mark.compat
@@ -46,8 +46,9 @@ def test_bfloat16_is_no_worse_than_transformers(model):
 
 @pytest.mark.parametrize(
     ("quantization", "limit"),
-    [("cpu_int8", 0.05), pytest.param("cpu_int4", 0.6, marks=pytest.mark.compat)],
+    [("cpu_int8", 0.045), pytest.param("cpu_int4", 0.25, marks=pytest.mark.compat)],
 )
 def test_quantized_model_stays_close_to_transformers(quantization, limit):
-    generations = run(SMOL, quantization=quantization)
+    # Each variant rounds its way to other tokens. With few of them, the mean moves by a sixth.
+    generations = run(SMOL, new_tokens=64, quantization=quantization)
     assert errors(generations, reference_logprobs(SMOL, generations)).mean() < limit
