@@ -44,9 +44,14 @@ class Server:
         url = f"http://127.0.0.1:{self.port}/v1"
         return openai.OpenAI(base_url=url, api_key="unused", http_client=direct, max_retries=0)
 
-    def resident_bytes(self) -> int:
+    def memory(self) -> dict[str, int]:
+        """Bytes. Linux may drop mapped file pages, which would hide a leak in `resident` alone."""
         head = psutil.Process(self.pid)
-        return sum(each.memory_info().rss for each in (head, *head.children(recursive=True)))
+        sizes = [each.memory_info() for each in (head, *head.children(recursive=True))]
+        return {
+            "resident": sum(size.rss for size in sizes),
+            "anonymous": sum(size.rss - size.shared for size in sizes),
+        }
 
 
 @contextmanager

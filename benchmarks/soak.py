@@ -110,10 +110,10 @@ def drive(server: Server, model: str, seconds: float) -> dict[str, Any]:
         runs = [pool.submit(_client, server, model, n, began + seconds) for n in range(_CLIENTS)]
         while not all(run.done() for run in runs):
             probes[probe()] += 1
-            memory.append((time.monotonic() - began, server.resident_bytes()))
+            memory.append((time.monotonic() - began, server.memory()))
             time.sleep(1)
         outcomes = sum((run.result() for run in runs), Counter[str]())
-    warm = [size for moment, size in memory if moment > _WARM_UP_SHARE * seconds]
+    warm = [sizes for moment, sizes in memory if moment > _WARM_UP_SHARE * seconds]
     some = len(warm) // 10 + 1
     preemptions = re.findall(r"^vllm:num_preemptions_total\S* (\S+)", server.get("/metrics"), re.M)
     return {
@@ -122,7 +122,10 @@ def drive(server: Server, model: str, seconds: float) -> dict[str, Any]:
         "probes": dict(probes),
         "preemptions": round(sum(map(float, preemptions))),
         "memory": memory,
-        "resident": [median(warm[:some]), median(warm[-some:])],
+        "growth": {
+            kind: [median(sizes[kind] for sizes in end) for end in (warm[:some], warm[-some:])]
+            for kind in warm[0]
+        },
     }
 
 
@@ -137,9 +140,8 @@ def measure(options: Namespace) -> dict[str, Any]:
 
 def render(report: dict[str, Any]) -> str:
     def lines(row: dict[str, Any]) -> str:
-        (before, after), probes = row["resident"], row["probes"]
+        probes = row["probes"]
         right = probes.get(row["probe"], 0)
-        growth = f"{after / before - 1:+.2%} of {before / 1e9:.2f} GB"
         cells = [
             *([name, str(n), verdict("FAULT" not in name)] for name, n in row["outcomes"].items()),
             ["preemptions", str(row["preemptions"]), verdict(row["preemptions"] > 0)],
@@ -148,8 +150,11 @@ def render(report: dict[str, Any]) -> str:
                 f"{right} of {sum(probes.values())}",
                 verdict(len(probes) == 1 and right > 0),
             ],
-            ["memory after warm-up", growth, verdict(after < before * (1 + MOST_GROWTH))],
         ]
+        for kind, (before, after) in row["growth"].items():
+            growth = f"{after / before - 1:+.2%} of {before / 1e9:.2f} GB"
+            steady = after < before * (1 + MOST_GROWTH)
+            cells.append([f"{kind} memory after warm-up", growth, verdict(steady)])
         return table([f"{report['model']}, {row['format']}", "", ""], cells)
 
     return "\n".join(map(lines, report["rows"]))
