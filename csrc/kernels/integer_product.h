@@ -44,14 +44,14 @@ class IntegerProduct {
 
   // One run's share of a group.
   struct Weights {
-    CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run, bool busy) {
+    CB_INLINE Weights(const Panels& panels, int64_t p, int64_t run) {
       const char* panel = panels.first + p * panels.bytes;
       codes = reinterpret_cast<decltype(codes)>(panel + panels.form.codes_at(run));
       CB_UNROLL
       for (int half = 0; half < 2; ++half)
         Form::read_tags(panel + panels.form.tags_at(run), half, scale[half], zero[half]);
       // Near its end, a stream goes on in the same panel of the thread's next take.
-      const char* ahead = reinterpret_cast<const char*>(codes) + stream_ahead(busy);
+      const char* ahead = reinterpret_cast<const char*>(codes) + kStreamAhead;
       if (ahead >= panels.first + (p + 1) * panels.bytes)
         ahead += (panels.count - 1) * panels.bytes;
       CB_UNROLL
@@ -109,7 +109,7 @@ class IntegerProduct {
                                                  F (*sums)[2]) {
     for (int64_t run = 0; run < panels.runs; ++run, runs += Rows)
       for (int64_t p = 0; p < panels.count; ++p) {
-        const Weights weights(panels, p, run, Form::kBits == 4 || Rows > 4);
+        const Weights weights(panels, p, run);
         const auto source = [&](int step, int half) { return weights.unpack(step, half); };
         tile<Rows>(runs, weights, source, sums + p * Rows);
       }
@@ -136,7 +136,7 @@ class IntegerProduct {
     [[maybe_unused]] const UnitSession<Dot> session;
     for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
       for (int64_t p = 0; p < panels.count; ++p) {
-        const Weights weights(panels, p, run, true);
+        const Weights weights(panels, p, run);
         Vector unpacked[kSteps][2];
         CB_UNROLL
         for (int i = 0; i < 2 * kSteps; ++i) unpacked[i / 2][i % 2] = weights.unpack(i / 2, i % 2);

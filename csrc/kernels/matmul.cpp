@@ -35,7 +35,7 @@ void multiply(Float8Format form, RowBlock block, const char* first, int64_t pane
           kE4M3.widen(group(start + p)->codes[k - begin], piece * kPanel,
                       widened + p * piece * kPanel);
         // Near its end, a stream goes on in the same panel of the thread's next take.
-        int64_t next = offset + (k - begin + piece) * step + stream_ahead(true);
+        int64_t next = offset + (k - begin + piece) * step + kStreamAhead;
         next += (start + (next >= panel_bytes) * (panels - 1)) * panel_bytes;
         multiply_panels(block.rows, count, runs[k / kRun * block.rows].values + k % kRun,
                         kConstant<kRun>, widened, piece * kPanel, std::min(piece, end - k), dots,
@@ -64,7 +64,7 @@ void multiply(Form form, RowBlock block, const char* first, int64_t panels, int6
       const T* w = reinterpret_cast<const T*>(first) + k * kPanel;
       const T* next = reinterpret_cast<const T*>(first + panels * panel_bytes);
       if (k + Form::kRun < inputs) next = w + Form::kRun * kPanel;
-      if (tile_panels(block.rows) > 1) next = w + stream_ahead(false) / sizeof(T);
+      if (tile_panels(block.rows) > 1) next = w + kStreamAhead / sizeof(T);
       const int64_t depth = Form::padded(std::min<int64_t>(Form::kRun, inputs - k));
       const Prefetch ahead = Prefetch::of(next, panel_bytes / sizeof(T));
       if constexpr (Form::Unit::kPresent)

@@ -16,9 +16,9 @@ constexpr int64_t kRowBlock = 96;
 // A thread takes up to this many panels at a time, and reads them side by side. A core's own
 // prefetchers fetch a third more from four streams than from one, and no more from eight.
 constexpr int64_t kMostPanels = 4;
-// How far into a stream to fetch. Further only crowds out the core's own prefetches, unless it is
-// `busy` with arithmetic between its reads. Timed on Zen 3 and 4.
-constexpr int64_t stream_ahead(bool busy) { return std::max(512, 64 * kLanes) << busy; }
+// How many bytes into a stream to fetch. On a Zen 4, half as far leaves the quantized products
+// waiting for memory, and twice as far gains nothing.
+constexpr int64_t kStreamAhead = 2048;
 
 // A float panel is [input][kPanel].
 template <class T>
