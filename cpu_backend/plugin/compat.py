@@ -14,7 +14,14 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from types import SimpleNamespace
 from typing import Any
 
@@ -79,6 +86,8 @@ def install() -> None:
     _refuse_gguf()
     if vllm_release() > (0, 34):
         _fork_workers()
+    else:
+        _heed_signals_while_starting()
 
 
 def _hide_cpu_variables() -> None:
@@ -201,6 +210,24 @@ def _heed_signals_while_idle() -> None:
         take_inputs(engine)
 
     EngineCoreProc._process_input_queue = take_inputs_wakefully
+
+
+def _heed_signals_while_starting() -> None:
+    """vLLM 0.34's server forgets a SIGTERM that comes while it waits for its engines, and serves.
+
+    Its handler raises KeyboardInterrupt, which the scope of the handshake's socket swallows.
+    """
+    from vllm.v1.engine import utils
+
+    socket_scope = utils.zmq_socket_ctx
+
+    @contextmanager
+    def interruptible_scope(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        stack = ExitStack()
+        with closing(stack):  # Closed this way, the inner scope is never shown the exception.
+            yield stack.enter_context(socket_scope(*args, **kwargs))
+
+    utils.zmq_socket_ctx = interruptible_scope
 
 
 def _allow_speculation() -> None:
@@ -337,6 +364,26 @@ def on_model_created(prepare: Callable[[torch.nn.Module], None]) -> AbstractCont
         return model
 
     return _replaced(BaseModelLoader, "create_model", create_and_prepare)
+
+
+def sparing_transformers(compiling: bool) -> AbstractContextManager[None]:
+    """Inside, vLLM 0.34 alters a class of transformers only if it is going to compile it.
+
+    It would alter each that its Transformers backend runs, for good, and in such a way that
+    transformers itself can no longer build that model in this process.
+    """
+    if compiling or vllm_release() > (0, 34):
+        return nullcontext()
+    from transformers import PreTrainedModel
+    from vllm.compilation import decorators
+
+    alter = decorators._support_torch_compile
+
+    def alter_only_vllms(kind: type, *args: Any, **kwargs: Any) -> Any:
+        foreign = issubclass(kind, PreTrainedModel) and not kind.__module__.startswith("vllm.")
+        return kind if foreign else alter(kind, *args, **kwargs)
+
+    return _replaced(decorators, "_support_torch_compile", alter_only_vllms)
 
 
 def one_gloo_connection() -> AbstractContextManager[None]:

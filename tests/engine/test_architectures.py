@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from cpu_backend.plugin.compat import vllm_release
 from tests.engine.support import (
     engine,
     errors,
@@ -81,6 +82,7 @@ def test_small_bfloat16_weights_on_an_amx_host(pretend, tmp_path):
     assert errors(generations, reference_logprobs(model, generations)).max() < 0.1
 
 
+@pytest.mark.skipif(vllm_release() == (0, 34), reason="0.34 filters alike on every CPU")
 @pytest.mark.parametrize("architecture", ["ARM", "POWERPC", "S390X"])
 def test_the_pretence_reaches_the_sampler_that_we_replace(pretend, architecture):
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p

@@ -27,7 +27,7 @@ STAGES = {
 @pytest.mark.parametrize(
     ("stage", "number", "ranks"),
     [
-        ("loading", signal.SIGTERM, 1),
+        pytest.param("loading", signal.SIGTERM, 1, marks=pytest.mark.compat),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [

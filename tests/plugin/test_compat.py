@@ -128,6 +128,46 @@ def test_vllm_still_spawns_after_a_question_about_gpus():
     assert "cuda_is_in_bad_fork()" in inspect.getsource(system_utils._maybe_force_spawn)
 
 
+def test_only_the_oldest_vllm_swallows_an_interrupt_while_starting():
+    import zmq
+    from vllm.utils.network_utils import zmq_socket_ctx
+    from vllm.v1.engine import utils
+
+    def swallows(scope):
+        try:
+            with scope("inproc://handshake", zmq.ROUTER, bind=True) as socket:
+                raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            return False
+        finally:
+            assert socket.closed
+        return True
+
+    compat.install()
+    assert swallows(zmq_socket_ctx) == (compat.vllm_release() == (0, 34))
+    assert not swallows(utils.zmq_socket_ctx)
+
+
+def test_only_the_oldest_vllm_spoils_a_class_of_transformers():
+    from transformers import PretrainedConfig, PreTrainedModel
+    from vllm.compilation.decorators import support_torch_compile
+
+    def builds_once_altered():
+        class Model(PreTrainedModel):
+            def forward(self, x): ...
+
+        try:
+            support_torch_compile(dynamic_arg_dims={"x": 0})(Model)(PretrainedConfig())
+        except AssertionError as error:
+            assert "vLLM config is not set" in str(error)
+            return False
+        return True
+
+    assert builds_once_altered() == (compat.vllm_release() > (0, 34))
+    with compat.sparing_transformers(compiling=False):
+        assert builds_once_altered()
+
+
 def test_vllm_still_refuses_speculation_to_standalone_runners():
     from vllm.config import VllmConfig
 

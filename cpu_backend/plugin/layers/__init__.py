@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from vllm.config import VllmConfig
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import compat, quantization
+from cpu_backend.plugin import compat, compilation, quantization
 from cpu_backend.plugin.layers import (
     activations,
     encoders,
@@ -42,7 +42,11 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
             reading.attach(model, scheme, config.model_config)
 
     try:
-        with closing(packer), compat.on_model_created(prepare):
+        with (
+            closing(packer),
+            compat.on_model_created(prepare),
+            compat.sparing_transformers(compilation.wanted(config)),
+        ):
             yield
     except SafetensorError as error:
         raise Refusal(
