@@ -110,7 +110,7 @@ def calls_in_next_step(llm: Any) -> list[str]:
     return counter.calls
 
 
-def run(model: str, dtype: str, eager: bool, cache_groups: int = 1) -> Run:
+def run(model: str, dtype: str, eager: bool, cache_groups: int = 1, **options: Any) -> Run:
     with engine(
         model,
         dtype=dtype,
@@ -122,6 +122,7 @@ def run(model: str, dtype: str, eager: bool, cache_groups: int = 1) -> Run:
         max_model_len=5 * BLOCK,
         max_num_batched_tokens=STEP,
         num_gpu_blocks_override=12 * cache_groups,
+        **options,
     ) as llm:
         generations = play(llm)
         submit(llm, "short", [3], max_tokens=9, temperature=0)
@@ -164,7 +165,7 @@ def test_bfloat16_replay_is_as_close_to_the_reference_as_eager(tmp_path: Path, f
 SWITCHING = {
     # Rescales in each step that passes max_position_embeddings, so it cannot be recorded.
     "dynamic": {"rope_type": "dynamic", "factor": 8.0},
-    # vLLM chooses between the two sets of factors once, by max_model_len.
+    # vLLM 0.35 chooses between the two sets of factors once, by max_model_len.
     "longrope": {
         "rope_type": "longrope",
         "factor": 8.0,
@@ -183,7 +184,9 @@ def test_a_rotary_embedding_that_switches_with_length(tmp_path: Path, kind: str)
         return sharp_model(tmp_path / name, "llama", max_position_embeddings=longest, **settings)
 
     switching = model("switching", **SWITCHING[kind])
-    replayed, eager = (run(switching, "float32", eager) for eager in (False, True))
+    replayed, eager = (
+        run(switching, "float32", eager, model_impl="transformers") for eager in (False, True)
+    )
     assert errors(replayed.generations, eager.logprobs()).max() < 1e-4
     # A recording made at short positions would have frozen the embedding like this.
     frozen = reference_logprobs(model("frozen", rope_type="default"), eager.generations)

@@ -37,6 +37,7 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         models.append(model)
         for module in model.modules():
             recurrent.require_supported(module)
+            rotary.require_positions(module, config.model_config.max_model_len)
         packer.adopt(model)
         if scheme := quantization.published_scheme(config.model_config):
             reading.attach(model, scheme, config.model_config)
