@@ -367,23 +367,34 @@ def on_model_created(prepare: Callable[[torch.nn.Module], None]) -> AbstractCont
 
 
 def sparing_transformers(compiling: bool) -> AbstractContextManager[None]:
-    """Inside, vLLM 0.34 alters a class of transformers only if it is going to compile it.
+    """Inside, vLLM 0.34 leaves the classes of transformers usable, and whole unless `compiling`.
 
     It would alter each that its Transformers backend runs, for good, and in such a way that
     transformers itself can no longer build that model in this process.
     """
-    if compiling or vllm_release() > (0, 34):
+    if vllm_release() > (0, 34):
         return nullcontext()
     from transformers import PreTrainedModel
     from vllm.compilation import decorators
+    from vllm.config import get_current_vllm_config_or_none
 
     alter = decorators._support_torch_compile
 
-    def alter_only_vllms(kind: type, *args: Any, **kwargs: Any) -> Any:
-        foreign = issubclass(kind, PreTrainedModel) and not kind.__module__.startswith("vllm.")
-        return kind if foreign else alter(kind, *args, **kwargs)
+    def alter_sparingly(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        if not issubclass(kind, PreTrainedModel) or kind.__module__.startswith("vllm."):
+            return alter(kind, *args, **kwargs)
+        if not compiling or decorators.TorchCompileWithNoGuardsWrapper in kind.__bases__:
+            return kind
+        plain, altered = kind.__init__, alter(kind, *args, **kwargs).__init__
 
-    return _replaced(decorators, "_support_torch_compile", alter_only_vllms)
+        def build(model: Any, *args: Any, **kwargs: Any) -> None:
+            model.do_not_compile = True  # vLLM's constructor decides anew.
+            (altered if get_current_vllm_config_or_none() else plain)(model, *args, **kwargs)
+
+        kind.__init__ = build
+        return kind
+
+    return _replaced(decorators, "_support_torch_compile", alter_sparingly)
 
 
 def one_gloo_connection() -> AbstractContextManager[None]:

@@ -164,8 +164,9 @@ def test_only_the_oldest_vllm_spoils_a_class_of_transformers():
         return True
 
     assert builds_once_altered() == (compat.vllm_release() > (0, 34))
-    with compat.sparing_transformers(compiling=False):
-        assert builds_once_altered()
+    for compiling in (False, True):
+        with compat.sparing_transformers(compiling):
+            assert builds_once_altered()
 
 
 def test_vllm_still_refuses_speculation_to_standalone_runners():
