@@ -15,3 +15,13 @@ def rotate_(x: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor, neo
     with the one half the rotated width away; without, with its neighbour.
     """
     native.launch(Op("rotary", (x, positions, cos_sin), (int(neox),)))
+
+
+@torch_op("rotated")
+def rotated(
+    x: torch.Tensor, positions: torch.Tensor, cos_sin: torch.Tensor, neox: bool
+) -> torch.Tensor:
+    """For Inductor, which miscompiles a change in place to a slice that starts inside a row."""
+    out = x.clone(memory_format=torch.contiguous_format)
+    rotate_(out, positions, cos_sin, neox)
+    return out

@@ -81,8 +81,10 @@ def test_it_compiles_before_serving_and_only_once(tmp_path):
     log, compiler, script = tmp_path / "log", tmp_path / "g++", tmp_path / "start.py"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> {log}\nexec {shutil.which("g++")} "$@"\n')
     compiler.chmod(0o700)
-    qwen3, llama = (tiny_model(tmp_path / name, name) for name in ("qwen3", "llama"))
-    cases = [(qwen3, INDUCTOR), (llama, INDUCTOR), (qwen3, TUNED)]
+    # Mistral rotates slices of one product. Gemma runs on vLLM's Transformers backend.
+    names = ("qwen3", "mistral", "gemma")
+    qwen3, mistral, gemma = (tiny_model(tmp_path / name, name) for name in names)
+    cases = [(mistral, INDUCTOR), (gemma, INDUCTOR), (qwen3, TUNED)]
     checkout = str(Path(__file__).parents[2])
     script.write_text(SCRIPT.format(checkout=checkout, log=str(log), cases=cases))
     env = {"CXX": str(compiler), "VLLM_CACHE_ROOT": str(tmp_path / "vllm")}

@@ -83,6 +83,7 @@ def test_rotary(tokens, heads, half, rest, data):
     turn = torch.complex(*table[positions, None].double().chunk(2, -1))
     turned = torch.complex(exact[..., first], exact[..., second]) * turn
     exact[..., first], exact[..., second] = turned.real, turned.imag
+    assert_rounded(rotary.rotated(x, positions, table, neox), exact)
     rotary.rotate_(x, positions, table, neox)
     assert_rounded(x, exact)
 

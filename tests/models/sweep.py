@@ -31,15 +31,17 @@ class Outcome(NamedTuple):
     native: str = ""
 
 
-def _compare(model_type: str, folder: Path) -> Outcome:
+def _compare(model_type: str, folder: Path, compiled: bool) -> Outcome:
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     os.environ["CPU_BACKEND_CACHE_SIZE"] = "0"
+    os.environ["VLLM_CACHE_ROOT"] = str(folder / "vllm")
+    route = {"compilation_config": {"backend": "inductor"}} if compiled else {}
     try:
         model = small.small_model(folder / "model", model_type)
         overrides = VLLM_OVERRIDES.get(model_type, {})
-        with engine(model, hf_overrides=overrides, **small.OPTIONS) as llm:
+        with engine(model, hf_overrides=overrides, **small.OPTIONS, **route) as llm:
             error, share = float(small.errors_of(llm, model).max()), small.native_share(llm)
             (module,) = llm.apply_model(lambda model: type(model).__module__)
     except Refusal as refusal:
@@ -52,12 +54,12 @@ def _compare(model_type: str, folder: Path) -> Outcome:
     return Outcome(verdict, f"{error:.0e}", vllm_file, f"{share:.0%}" if share else "eager")
 
 
-def compare(model_type: str) -> Outcome:
+def compare(model_type: str, compiled: bool) -> Outcome:
     """In a process of its own, so that a crash is one more result."""
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, fork) as pool:
         try:
-            outcome = pool.submit(_compare, model_type, Path(folder)).result()
+            outcome = pool.submit(_compare, model_type, Path(folder), compiled).result()
         except BrokenProcessPool:
             outcome = Outcome("CRASHES", "its process died")
         if outcome.verdict.isupper():
@@ -70,10 +72,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/sweep.sh", description=__doc__)
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="transformers' names")
     parser.add_argument("--write", action="store_true", help="put the table into docs/models.md")
+    parser.add_argument("--inductor", action="store_true", help="compile, in place of replay")
     options = parser.parse_args()
-    if options.write and options.types:
-        parser.error("--write needs the whole sweep. Name no model types.")
-    outcomes = {name: compare(name) for name in options.types or ARCHITECTURES}
+    if options.write and (options.types or options.inductor):
+        parser.error("--write needs the whole, plain sweep. Give it no other arguments.")
+    outcomes = {name: compare(name, options.inductor) for name in options.types or ARCHITECTURES}
     files = [each.vllm_file for each in outcomes.values() if each.verdict == "matches"]
     lines = [
         f"On vLLM {version('vllm')}, {len(files)} of {len(outcomes)} match, from "
@@ -90,7 +93,8 @@ def main() -> None:
         )
     if failed := [name for name, each in outcomes.items() if each.verdict.isupper()]:
         sys.exit(f"Failed: {', '.join(failed)}")
-    if not options.types and (len(files) < LEAST_MATCHES or len(set(files)) < LEAST_FILES):
+    whole = not (options.types or options.inductor)
+    if whole and (len(files) < LEAST_MATCHES or len(set(files)) < LEAST_FILES):
         sys.exit(f"Fewer than {LEAST_MATCHES} architectures from {LEAST_FILES} files match.")
 
 

@@ -53,10 +53,15 @@ def _rotate(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     positions = positions.flatten()
     table = module.cos_sin_cache if table is None else table
-    for x in (query,) if key is None else (query, key):
+
+    def rotate(x: torch.Tensor) -> torch.Tensor:
         heads = x.view(positions.shape[0], -1, module.head_size)
+        if torch.compiler.is_compiling():
+            return rotary.rotated(heads, positions, table, module.is_neox_style).view(x.shape)
         rotary.rotate_(heads, positions, table, module.is_neox_style)
-    return query, key
+        return x
+
+    return rotate(query), None if key is None else rotate(key)
 
 
 def _axis_masks(module: Any) -> torch.Tensor:
