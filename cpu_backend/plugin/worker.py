@@ -1,8 +1,9 @@
 """One rank: it takes its cores, loads the model, sizes the KV cache and runs the steps."""
 
 import gc
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict
+from functools import wraps
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,21 @@ from cpu_backend.plugin.speculation.draft_model import DraftModel
 from cpu_backend.plugin.stored.programs import StoredPrograms
 from cpu_backend.plugin.stored.shelf import Shelf
 from cpu_backend.plugin.stored.weights import StoredWeights
+
+
+def _others_wait_for(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a step that has collectives. vLLM hears of only one rank's exceptions in these."""
+
+    @wraps(method)
+    def guarded(worker: "CPUWorker", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(worker, *args, **kwargs)
+        except BaseException:
+            if worker._lifeline is not None:
+                worker._lifeline.fail()
+            raise
+
+    return guarded
 
 
 class CPUWorker(Worker):
@@ -100,15 +116,8 @@ class CPUWorker(Worker):
         self.resources.restore_threads()
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
+    @_others_wait_for
     def execute_model(self, scheduler_output: Any) -> Any:
-        try:
-            return self._execute(scheduler_output)
-        except BaseException:
-            if self._lifeline is not None:
-                self._lifeline.fail()
-            raise
-
-    def _execute(self, scheduler_output: Any) -> Any:
         if self._sleeper.cache_is_empty and scheduler_output.total_num_scheduled_tokens:
             self._sleeper.before_first_step()
         alone = self._steps_alone()
@@ -121,6 +130,7 @@ class CPUWorker(Worker):
                 return self.model_runner.execute_model(scheduler_output)
             return super().execute_model(scheduler_output)
 
+    @_others_wait_for
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._steps_alone():
             return self.model_runner.sample_tokens(grammar_output)
@@ -131,6 +141,7 @@ class CPUWorker(Worker):
         runner = self.model_runner
         return not (runner.use_pp or runner.is_pooling_model) and self.profiler is None
 
+    @_others_wait_for
     @inert_accelerator()
     def execute_dummy_batch(self) -> None:
         super().execute_dummy_batch()

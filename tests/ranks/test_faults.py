@@ -73,19 +73,34 @@ def fail_the_second_half(worker):
         worker.model_runner.overlap._steps[1] = fail
 
 
-def test_an_exception_in_one_ranks_micro_batch_fails_the_step_and_tells_the_executor(model, capfd):
+def fail_in_sampling(worker):
+    def fail(grammar):
+        raise ArithmeticError("in sampling")
+
+    if worker.rank == 1:
+        worker.model_runner.sample_tokens = fail
+
+
+@pytest.mark.parametrize(
+    ("fault", "where"),
+    [
+        (fail_the_second_half, "the second half"),
+        pytest.param(fail_in_sampling, "sampling", marks=full),
+    ],
+)
+def test_an_exception_in_one_rank_fails_the_step_and_tells_the_executor(model, capfd, fault, where):
     with engine(model, **TWO, enable_dbo=True, dbo_prefill_token_threshold=8) as llm:
         told = []
         executor = llm.llm_engine.engine_core.engine_core.model_executor
         executor.register_failure_callback(lambda: told.append(True))
-        llm.collective_rpc(fail_the_second_half)
+        llm.collective_rpc(fault)
         deadline = time.monotonic() + 30
         with pytest.raises(RuntimeError):
             generate(llm, small.PROMPTS)
         while not told:
             assert time.monotonic() < deadline
             time.sleep(0.1)
-    assert "ArithmeticError: in the second half" in "".join(capfd.readouterr())
+    assert f"ArithmeticError: in {where}" in "".join(capfd.readouterr())
 
 
 def test_micro_batches_take_turns_and_an_exception_ends_both():

@@ -34,14 +34,16 @@ _FAREWELL = b"."
 class Lifeline:
     """Every rank of the gloo group makes one. `abandon` must end this rank's waits for others.
 
-    A wait in gloo cannot be interrupted, so a loss ends the process. One that `belongs_to_user` is
+    A wait in gloo cannot be interrupted, and an executor watches only for processes that end. So
+    a fault ends the process, whether it is this rank's or another's. One that `belongs_to_user` is
     spared unless a link is cut, since gloo itself notices a peer that has ended.
     """
 
     def __init__(self, group: Any, abandon: Callable[[], None], belongs_to_user: bool) -> None:
         self._abandon, self._belongs_to_user = abandon, belongs_to_user
         self._links = _connect(group)
-        self._open = threading.Lock()
+        self._closing = threading.Lock()
+        self._last_word: bytes | None = None
         atexit.register(self.leave)
         threading.Thread(target=self._watch, name="lifeline", daemon=True).start()
 
@@ -66,23 +68,26 @@ class Lifeline:
         first = self._close(word)
         for link in self._links:
             link.close()
-        if not first or word == _FAREWELL:
+        if self._last_word == _FAREWELL:
             return
-        cause = "cannot be reached" if cut else "has failed or ended"
-        logger.error("Another rank %s, so this one cannot go on. See that rank's log.", cause)
-        if cut or not self._belongs_to_user:
+        if first:
+            cause = "cannot be reached" if cut else "has failed or ended"
+            logger.error("Another rank %s, so this one cannot go on. See that rank's log.", cause)
+        if (first and cut) or not self._belongs_to_user:
             time.sleep(_GRACE_SECONDS)
             os._exit(1)
 
     def _close(self, word: bytes) -> bool:
         """Passes the word on. False if that was done before."""
-        if not self._open.acquire(blocking=False):
-            return False
-        self._abandon()
-        for link in self._links:
-            with contextlib.suppress(OSError):
-                link.send(word)
-                link.shutdown(socket.SHUT_RDWR)
+        with self._closing:
+            if self._last_word is not None:
+                return False
+            self._last_word = word
+            self._abandon()
+            for link in self._links:
+                with contextlib.suppress(OSError):
+                    link.send(word)
+                    link.shutdown(socket.SHUT_RDWR)
         return True
 
 
