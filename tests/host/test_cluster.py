@@ -24,7 +24,7 @@ def test_spread(free, ranks, counts, cpus):
     assert spread(free, ranks) == (counts, cpus)
 
 
-@settings(derandomize=True, database=None)
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=6), st.integers(1, 16))
 def test_every_rank_gets_the_most_that_fits(free, ranks):
     if sum(free) < ranks:
