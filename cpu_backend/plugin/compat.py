@@ -81,6 +81,7 @@ def install() -> None:
     _nameless_queues()
     _lock_within_the_process()
     _heed_signals_while_idle()
+    _fail_open_requests_at_stop()
     _allow_speculation()
     _bound_token_ids()
     _refuse_gguf()
@@ -228,6 +229,27 @@ def _heed_signals_while_starting() -> None:
             yield stack.enter_context(socket_scope(*args, **kwargs))
 
     utils.zmq_socket_ctx = interruptible_scope
+
+
+def _fail_open_requests_at_stop() -> None:
+    """vLLM's server kills its engine, stops listening to it, and then waits for open requests.
+
+    Only an engine that is between steps has the time to abort them, so the server would not end.
+    """
+    from vllm.utils.async_utils import run_in_loop
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    stop = AsyncLLM.shutdown
+
+    @functools.wraps(stop)
+    def stop_and_answer(engine: Any, *args: Any, **kwargs: Any) -> None:
+        stop(engine, *args, **kwargs)
+        if listener := getattr(engine, "output_handler", None):
+            fail_all = engine.output_processor.propagate_error
+            run_in_loop(listener.get_loop(), fail_all, EngineDeadError())
+
+    AsyncLLM.shutdown = stop_and_answer
 
 
 def _allow_speculation() -> None:

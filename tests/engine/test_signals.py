@@ -8,12 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
 from tests.engine.servers import process, server
 from tests.engine.support import SMOL
-from tests.ranks.support import assert_all_end
+from tests.ranks.support import assert_all_end, endless_stream
 
 STAGES = {
     "configuring": "Resolved architecture",
@@ -69,6 +70,26 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
     assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
 
 
+def _engine_of(running):
+    children = psutil.Process(running.pid).children()
+    (engine,) = [child for child in children if "EngineCore" in child.name()]
+    return engine
+
+
+@pytest.mark.full
+def test_a_stop_in_the_middle_of_a_step_fails_the_open_requests():
+    with server(SMOL, "--max-model-len=512") as running, running.client() as client:
+        head, engine = psutil.Process(running.pid), _engine_of(running)
+        stream = endless_stream(client, SMOL)
+        engine.suspend()  # As deaf to the signal as one inside a long step.
+        head.terminate()
+        deadline = time.monotonic() + 30
+        with pytest.raises(openai.APIError) as raised:
+            list(stream)
+        assert not isinstance(raised.value, openai.APIConnectionError), "the server gave no answer"
+        assert_all_end([head, engine], deadline)
+
+
 def _takes_sigterm(thread):
     blocked = re.search(r"SigBlk:\s*(\w+)", Path(f"/proc/{thread}/status").read_text())[1]
     return not int(blocked, 16) >> (signal.SIGTERM - 1) & 1
@@ -77,8 +98,7 @@ def _takes_sigterm(thread):
 @pytest.mark.full
 def test_an_idle_engine_heeds_a_signal_that_does_not_interrupt_its_wait():
     with server(SMOL, "--max-model-len=512") as running:
-        children = psutil.Process(running.pid).children()
-        (engine,) = [child for child in children if "EngineCore" in child.name()]
+        engine = _engine_of(running)
         other = next(t.id for t in engine.threads() if t.id != engine.pid and _takes_sigterm(t.id))
         os.kill(other, signal.SIGTERM)  # Linux offers it to that thread first.
         assert_all_end([engine], time.monotonic() + 30)

@@ -121,6 +121,13 @@ def test_an_idle_engine_still_waits_without_a_time_limit():
     assert "input_queue.get(block=block)" in wait
 
 
+def test_a_stopping_server_still_leaves_its_requests_open():
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    stop = inspect.getsource(inspect.unwrap(AsyncLLM.shutdown))
+    assert "cancel_task_threadsafe(handler)" in stop and "output_processor" not in stop
+
+
 @pytest.mark.skipif(compat.vllm_release() == (0, 34), reason="0.34 does not ask")
 def test_vllm_still_spawns_after_a_question_about_gpus():
     from vllm.utils import system_utils
