@@ -30,22 +30,6 @@ forget_half_installed() {
   done
 }
 
-# The GPU packages are half of an environment and seldom change, so a new environment starts with
-# hard links to another's. pip replaces those that it wants in another version.
-borrow_gpu_packages() {
-  local own other record
-  own=$(echo "$1"/lib/python*/site-packages)
-  for other in "$VENVS"/vllm-*; do
-    [[ $1 == "$VENVS"/vllm-* && -e $other/installed && ! -e $own/nvidia ]] || continue
-    other=$other${own#"$1"}
-    cp -al "$other"/{nvidia,triton} "$own" 2>/dev/null || continue
-    # pip believes the records, so they come last.
-    grep -lE '^(nvidia|triton)/' "$other"/*.dist-info/RECORD | while read -r record; do
-      cp -al "${record%/RECORD}" "$own"
-    done
-  done
-}
-
 # provide NAME WHAT PIP_ARGUMENTS...: installs into $VENVS/NAME, unless that is already done.
 provide() (
   local venv=$VENVS/$1 what=$2 wanted
@@ -63,7 +47,6 @@ provide() (
   rm -f "$venv/installed"
   forget_half_installed "$venv"
   make_venv "$venv"
-  borrow_gpu_packages "$venv"
   "$venv/bin/python" -m pip install "$@" 2>&1 | tee "$venv.log" | show_progress ||
     { tail -n 25 "$venv.log" >&2 && die "pip failed; its whole output is in $venv.log."; }
   echo "$wanted" >"$venv/installed"
@@ -75,38 +58,16 @@ show_progress() {
     -e 's/^Installing collected.*/    Unpacking the packages, which is the longest step/p' >&2
 }
 
-# Prints "newest", or "oldest" where a pip constraint rules the newest set out. The constraint is
-# the host's and stays as it is. The answer is remembered.
-default_vllm_set() {
-  local choice=$VENVS/default probe=$VENVS/probe-$$ output set=newest
-  if [[ ! -s $choice ]]; then
-    say "Asking pip which vLLM this host allows"
-    make_venv "$probe"
-    output=$("$probe/bin/python" -m pip install --dry-run --no-deps \
-      -r "$ROOT/requirements/newest.txt" 2>&1) || set=oldest
-    rm -rf "$probe"
-    if [[ $set == oldest ]]; then
-      [[ $output == *"(constraint)"* ]] || die "pip cannot get vLLM:"$'\n'"$output"
-      say "A pip constraint rules out requirements/newest.txt, so the oldest vLLM is used."
-      say "Once it is lifted, delete $choice to move up."
-    fi
-    echo "$set" >"$choice"
-  fi
-  cat "$choice"
-}
-
 # Activates an environment that holds vLLM and this checkout.
 use_vllm() {
-  local set=${CPU_BACKEND_VLLM:-} version
-  [[ $set =~ ^(newest|oldest|)$ ]] || die "CPU_BACKEND_VLLM is '$set'. Use newest or oldest."
+  local version
   check_python
   # First, so that a missing compiler is reported before the long install.
   say "Building the native code, where it has changed"
   "$PYTHON" "$ROOT/csrc/build.py" >&2
-  [[ -n $set ]] || set=$(default_vllm_set)
-  version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/$set.txt")
+  version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/vllm.txt")
   provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 to 9 minutes" \
-    -r "requirements/$set.txt" -r requirements/test.txt --editable .
+    -r requirements/vllm.txt -r requirements/test.txt --editable .
   export VIRTUAL_ENV=$VENVS/vllm-$version
   export PATH=$VIRTUAL_ENV/bin:$PATH
 }

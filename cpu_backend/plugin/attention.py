@@ -110,7 +110,7 @@ class PagedAttention(AttentionImpl):
 
     def forward(
         self,
-        layer: torch.nn.Module,
+        layer: Any,
         query: torch.Tensor,
         key: torch.Tensor | None,
         value: torch.Tensor | None,
@@ -142,7 +142,7 @@ class PagedAttention(AttentionImpl):
             soft_cap=self._soft_cap,
             alibi=self._alibi,
             sinks=self._sinks,
-            ahead=attn_metadata.ahead,
+            ahead=attn_metadata.ahead if layer.use_mm_prefix else None,
             cross=self._crosses,
             code=self._code,
         )

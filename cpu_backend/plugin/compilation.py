@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
+from vllm.config.utils import is_runtime_default
 
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
@@ -29,7 +30,7 @@ def wanted(config: VllmConfig) -> bool:
 
 def problems(config: VllmConfig) -> Iterator[str]:
     mode, backend = config.compilation_config.mode, config.compilation_config.backend
-    if mode not in (None, CompilationMode.NONE) and backend != _BACKEND:
+    if mode and backend != _BACKEND:  # An unset mode is false, like NONE.
         yield (
             f"Compilation mode {CompilationMode(mode).name} is not supported with the {backend} "
             f'backend. Add "backend": "{_BACKEND}" to --compilation-config, or remove the mode, '
@@ -56,7 +57,7 @@ def configure(config: VllmConfig) -> None:
     compilation.post_init_cudagraph_sizes()  # Completes compile_sizes, which vLLM skips on a CPU.
     compilation.ir_enable_torch_wrap = False
     for name, value in vars(compilation.pass_config).items():
-        if name.startswith(("fuse_", "enable_")) and value is None:  # Each ends in a GPU kernel.
+        if is_runtime_default(value):  # Each of these fusions ends in a GPU kernel.
             setattr(compilation.pass_config, name, False)
     # Otherwise the thread count of the first start is compiled in.
     compilation.inductor_compile_config.setdefault("cpp.dynamic_threads", True)

@@ -5,7 +5,6 @@ from vllm.config import VllmConfig
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
 from cpu_backend.plugin import (
-    compat,
     compilation,
     leftovers,
     notes,
@@ -13,6 +12,7 @@ from cpu_backend.plugin import (
     startup,
     unsupported,
 )
+from cpu_backend.plugin.compat.lora import load_adapters_early
 from cpu_backend.plugin.ranks import executors
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
@@ -50,7 +50,7 @@ def check_and_update(config: VllmConfig) -> None:
         # vLLM stops looking for missing weights in a quantized model; our checkpoints are plain.
         config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
     if config.lora_config:
-        compat.load_adapters_early()
+        load_adapters_early()
     settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)

@@ -35,7 +35,7 @@ class Adapters(PunicaWrapperBase):
             self._only_row = None
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
-        self._update_base_metadata(*args[:4])
+        self._update_base_metadata(*args[:3])
 
     def add_shrink(self, y: Stacks, x: torch.Tensor, stacks: Stacks, scale: float) -> None:
         x = x.flatten(0, -2)

@@ -16,7 +16,8 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffe
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import compat, compilation, notes
+from cpu_backend.plugin import compilation, notes
+from cpu_backend.plugin.compat.patching import override
 from cpu_backend.plugin.runner import eager, media
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.overlap import Overlap, Scope
@@ -92,9 +93,9 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
         if (axes := getattr(self.model_state, "rope_state", None)) is not None:
-            compat.override(axes, "prepare_positions", partial(media.fill_positions, axes))
+            override(axes, "prepare_positions", partial(media.fill_positions, axes))
         # Our kernels read a recurrent state from one block and write it to the next themselves.
-        compat.override(self.model_state, "preprocess_state", lambda *_: None)
+        override(self.model_state, "preprocess_state", lambda *_: None)
 
     @torch.inference_mode()
     def warm_up(self, stored: StoredPrograms | None, divided_cores: Scope) -> None:

@@ -19,6 +19,7 @@ _DEVICE_LOAD_FORMATS = (
     "fastsafetensors",
     "instanttensor",
     "ipc_cache",
+    "model_share",
     "modelexpress",
     "runai_streamer_sharded",
     "tensorizer",

@@ -16,7 +16,9 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compat, compilation, footprint, layers, leftovers, resources, sharded
+from cpu_backend.plugin import compilation, footprint, layers, leftovers, resources, sharded
+from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
+from cpu_backend.plugin.compat.ranks import one_gloo_connection
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.model_runner import CPUModelRunner
@@ -52,7 +54,7 @@ class CPUWorker(Worker):
         gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
         self.device = torch.device("cpu")
         self.resources = resources.RankResources(self.vllm_config, self.local_rank)
-        with compat.one_gloo_connection():
+        with one_gloo_connection():
             init_worker_distributed_environment(
                 self.vllm_config,
                 self.rank,
@@ -101,7 +103,7 @@ class CPUWorker(Worker):
     @inert_accelerator()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self._cache_plan = kv_cache_config
-        with compat.uncommitted_kv_cache():
+        with uncommitted_kv_cache():
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -26,7 +26,6 @@ def run(model, new_tokens=NEW_TOKENS, **options):
         return first + generate(llm, prompts(model)[-1:], new_tokens)  # From the prefix cache.
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_float32_matches_transformers(model):
     generations = run(model, dtype="float32")
@@ -46,7 +45,7 @@ def test_bfloat16_is_no_worse_than_transformers(model):
 
 @pytest.mark.parametrize(
     ("quantization", "limit"),
-    [("cpu_int8", 0.045), pytest.param("cpu_int4", 0.25, marks=pytest.mark.compat)],
+    [("cpu_int8", 0.045), ("cpu_int4", 0.25)],
 )
 def test_quantized_model_stays_close_to_transformers(quantization, limit):
     # Each variant rounds its way to other tokens. With few of them, the mean moves by a sixth.

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from cpu_backend.plugin.compat import vllm_release
 from tests.engine.support import (
     engine,
     errors,
@@ -52,7 +51,7 @@ def assert_filters_hold(llm, model):
     ("architecture", "family", "config"),
     [
         pytest.param("ARM", "gpt_neox", {"hidden_act": "gelu_pytorch_tanh"}, id="arm, tanh gelu"),
-        pytest.param("POWERPC", "qwen3", {}, id="power, silu gate", marks=pytest.mark.compat),
+        pytest.param("POWERPC", "qwen3", {}, id="power, silu gate"),
         pytest.param("POWERPC", "gemma2", {}, id="power, gelu gate"),
         pytest.param("ARM", "gpt_neox", {}, id="arm, gelu", marks=full),
         pytest.param("POWERPC", "gpt2", {}, id="power, new gelu", marks=full),
@@ -70,7 +69,6 @@ def test_activations_and_sampling(pretend, tmp_path, architecture, family, confi
     assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
 
 
-@pytest.mark.compat
 def test_small_bfloat16_weights_on_an_amx_host(pretend, tmp_path):
     from vllm.model_executor.layers.utils import check_cpu_sgl_kernel
 
@@ -82,7 +80,6 @@ def test_small_bfloat16_weights_on_an_amx_host(pretend, tmp_path):
     assert errors(generations, reference_logprobs(model, generations)).max() < 0.1
 
 
-@pytest.mark.skipif(vllm_release() == (0, 34), reason="0.34 filters alike on every CPU")
 @pytest.mark.parametrize("architecture", ["ARM", "POWERPC", "S390X"])
 def test_the_pretence_reaches_the_sampler_that_we_replace(pretend, architecture):
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p

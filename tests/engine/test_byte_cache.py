@@ -15,7 +15,7 @@ PLAIN_TOKENS = CACHE_BYTES / (2 * 30 * 3 * 64 * 2)
     ("dtype", "most_error"),
     [
         pytest.param("int8_per_token_head", 0.05, marks=full),
-        pytest.param("fp8", 0.12, marks=pytest.mark.compat),
+        ("fp8", 0.12),
         pytest.param("fp8_e5m2", 0.25, marks=full),
     ],
 )

@@ -33,16 +33,16 @@ def worst_error(model, **options):
     return errors(generations, reference_logprobs(model, generations)).max()
 
 
-compat, full = pytest.mark.compat, pytest.mark.full
+full = pytest.mark.full
 
 
 @pytest.mark.parametrize(
     ("family", "config", "options"),
     [
-        case("head norms, untied head", "qwen3", marks=compat),
+        case("head norms, untied head", "qwen3"),
         case("sliding window, soft caps", "gemma2", {"attn_logit_softcapping": 2.0}),
         case("alibi", "bloom"),
-        case("scaled embedding in transformers", "gemma3", marks=compat, model_impl="transformers"),
+        case("scaled embedding in transformers", "gemma3", model_impl="transformers"),
         case("scaled rotary", "qwen3", {"rope_parameters": LLAMA3_ROPE}, full),
         case("biases", "qwen2", marks=full),
         case("window in every layer", "mistral", {"sliding_window": 40}, full),

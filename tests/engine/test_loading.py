@@ -66,7 +66,6 @@ def test_a_bad_checkpoint_is_refused(tmp_path, edit, quantization, message):
         pass
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_quantized_model_is_transformers_on_rounded_weights(tmp_path, capfd, bits):
     """With the weights' rounding taken out, only the activations' is left: far less at 4 bits."""
@@ -139,7 +138,6 @@ def test_each_matrix_is_packed_before_the_next_is_read(tmp_path):
     assert max(resident) <= 2  # A checkpoint may put one matrix between the parts of another.
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize("repeated", [False, True], ids=["tied", "tied but stored twice"])
 def test_a_tied_head_is_held_once(tmp_path, repeated):
     def edit(weights):
@@ -168,7 +166,6 @@ def test_dummy_weights_load(tmp_path):
     assert all(-20 < logprob < 0 for logprob in generation.logprobs)
 
 
-@pytest.mark.compat
 def test_a_context_beyond_the_rotary_table_is_refused_and_the_cure_works(tmp_path):
     rotary = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 8.0}
     model = tiny_model(tmp_path, "qwen3", max_position_embeddings=64, rope_parameters=rotary)

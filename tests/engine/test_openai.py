@@ -7,8 +7,6 @@ import pytest
 
 from tests.engine.support import SMOL
 
-pytestmark = pytest.mark.compat
-
 QUESTION = "What is the capital of France?"
 
 

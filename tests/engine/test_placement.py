@@ -128,7 +128,6 @@ def cache_blocks(llm):
     return llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
 
 
-@pytest.mark.compat
 def test_an_engine_heals_its_threads_and_gives_them_back(tiny):
     rank = planned()
     with engine(tiny, skip_tokenizer_init=True, max_num_seqs=3) as llm:
@@ -164,7 +163,6 @@ def test_the_users_binding_size_and_step_are_honoured(tiny):
         assert (os.sched_getaffinity(0), torch.get_num_threads()) == ({CPUS[-1]}, 1)
 
 
-@pytest.mark.compat
 def test_the_cache_suffices_for_one_request_of_unlike_layers(tmp_path):
     kinds = ["sliding_attention"] * 3 + ["full_attention"] * 2
     model = tiny_model(tmp_path, "gemma3", num_hidden_layers=5, layer_types=kinds)
@@ -183,7 +181,6 @@ def only_config(directory, tiny, **changes):
     return str(directory)
 
 
-@pytest.mark.compat
 def test_the_default_step_shrinks_for_a_slow_model(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     slow = only_config(tmp_path, tiny, hidden_size=2048, intermediate_size=400_000)

@@ -145,7 +145,7 @@ def both_ways(directory: Path, family: str, dtype: str) -> tuple[Run, Run, list[
     return replayed, eager, reference_logprobs(model, eager.generations)
 
 
-FAMILIES = [pytest.param("llama", marks=pytest.mark.compat), "qwen3", "gemma3", "gpt2"]
+FAMILIES = ["llama", "qwen3", "gemma3", "gpt2"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -165,7 +165,7 @@ def test_bfloat16_replay_is_as_close_to_the_reference_as_eager(tmp_path: Path, f
 SWITCHING = {
     # Rescales in each step that passes max_position_embeddings, so it cannot be recorded.
     "dynamic": {"rope_type": "dynamic", "factor": 8.0},
-    # vLLM 0.35 chooses between the two sets of factors once, by max_model_len.
+    # vLLM chooses between the two sets of factors once, by max_model_len.
     "longrope": {
         "rope_type": "longrope",
         "factor": 8.0,

@@ -11,8 +11,6 @@ from transformers import AutoModelForCausalLM, generation
 
 from tests.engine.support import SMOL, engine
 
-pytestmark = pytest.mark.compat
-
 PROMPT = [504, 3575, 282, 4649, 314]
 CHUNK = 32
 TOLERANCE = 1e-3

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from cpu_backend.plugin.compat import vllm_release
 from tests.engine.support import SMOL, TINY_VOCAB, engine, tiny_model
 
 PROMPT = [5, 6, 7]
@@ -55,12 +54,11 @@ def test_raw_logits_traces_and_masked_tokens(
     monkeypatch.setattr("cpu_backend.plugin.runner.prompt_logprobs.LOGITS_BYTES", 1)
     best, second = logits[-1].topk(2).indices.tolist()
     modes = {"logprobs_mode": "raw_logits", "enable_trace_replay": True}
-    if can_mask := vllm_release() > (0, 34):
-        modes["masked_token_ids"] = [best]
+    modes["masked_token_ids"] = [best]
     with engine(model, skip_tokenizer_init=True, max_logprobs=-1, **modes) as llm:
         greedy = run(llm, temperature=0, prompt_logprobs=-1)
         traced = run(llm, max_tokens=3, trace_decode_token_ids=[11, 12, 13], logprobs=0).outputs[0]
-    assert list(greedy.outputs[0].token_ids) == [second if can_mask else best]
+    assert list(greedy.outputs[0].token_ids) == [second]
     scored = torch.stack([dense(position) for position in greedy.prompt_logprobs[1:]])
     torch.testing.assert_close(scored, logits[:-1])
     assert list(traced.token_ids) == [11, 12, 13]

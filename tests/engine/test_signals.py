@@ -28,7 +28,7 @@ STAGES = {
 @pytest.mark.parametrize(
     ("stage", "number", "ranks"),
     [
-        pytest.param("loading", signal.SIGTERM, 1, marks=pytest.mark.compat),
+        ("loading", signal.SIGTERM, 1),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [

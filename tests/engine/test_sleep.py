@@ -15,8 +15,6 @@ from tests.engine.starts import PROMPTS, start
 from tests.engine.support import errors, generate, reference_logprobs, tiny_model
 from tests.store.faults import files, flip, truncate
 
-pytestmark = pytest.mark.compat
-
 OFF = {"CPU_BACKEND_CACHE_SIZE": "0"}
 
 

@@ -46,7 +46,6 @@ def expected(filled):
     return filled[2]
 
 
-@pytest.mark.compat
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [

@@ -8,8 +8,6 @@ from cpu_backend.errors import Refusal
 from tests.engine.servers import run_script
 from tests.engine.support import GPT2, SMOL, TINY_VOCAB, engine, generate, tiny_model
 
-pytestmark = pytest.mark.compat
-
 TORCH_BEFORE = (torch.Event, torch.cuda.Event, torch.cuda.Stream, torch.accelerator.synchronize)
 
 FORKING_SCRIPT = f"""

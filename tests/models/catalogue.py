@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from transformers.models.mamba2 import modeling_mamba2
-
 # Each is used wherever a config has a field of that name.
 SIZES = {
     "vocab_size": 512,
@@ -49,8 +47,6 @@ _DELTA_NET = {
     "linear_num_value_heads": 4,
 }
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
-# The transformers that comes with vLLM 0.34 normalizes across groups, so it is right only for one.
-_MAMBA2_GROUPS = 1 if hasattr(modeling_mamba2, "MambaRMSNormGated") else 2
 
 # Some fields are in the published config.json and read by vLLM, though transformers has none such.
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -82,7 +78,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     },
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
     "llama": {},
-    "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": _MAMBA2_GROUPS, "chunk_size": 16},
+    "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 2, "chunk_size": 16},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "mistral": {"sliding_window": 40},
     "mixtral": {},

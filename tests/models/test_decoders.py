@@ -11,7 +11,7 @@ from cpu_backend.kernels import experts, linear, recurrent
 from tests.engine.support import engine
 from tests.models import small
 
-full, compat = pytest.mark.full, pytest.mark.compat
+full = pytest.mark.full
 
 # The family's own op, and a change to its arguments that a weak test would not notice.
 FAULTS = {
@@ -32,10 +32,10 @@ def broken(module, name, change):
 @pytest.mark.parametrize(
     ("model_type", "fault"),
     [
-        pytest.param("qwen3_moe", "experts", marks=compat),
-        pytest.param("deepseek_v3", "latent", marks=compat),
-        pytest.param("qwen3_next", "state", marks=compat),
-        pytest.param("falcon_h1", "state", marks=compat),
+        ("qwen3_moe", "experts"),
+        ("deepseek_v3", "latent"),
+        ("qwen3_next", "state"),
+        ("falcon_h1", "state"),
         pytest.param("mixtral", "experts", marks=full),
     ],
 )

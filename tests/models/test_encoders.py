@@ -22,7 +22,6 @@ def embeddings():
     return SentenceTransformer(media.MINILM, device="cpu").encode(media.TEXTS)
 
 
-@pytest.mark.compat
 def test_embeddings_match_and_not_with_a_broken_op(embeddings, monkeypatch):
     with engine(media.MINILM, **FLOAT32) as llm:
         assert small.native_share(llm) > 0.9
@@ -73,7 +72,6 @@ def speech_error(results, clips):
     return max(errors)
 
 
-@pytest.mark.compat
 def test_speech_matches_and_not_with_a_broken_op(monkeypatch):
     samples = media.speech()[1]
     clips = [samples, samples[: len(samples) // 3]]

@@ -63,7 +63,6 @@ def errors_of(llm, base, adapters):
     return torch.stack(errors).abs()
 
 
-@pytest.mark.compat
 class TestOneEngine:
     @pytest.fixture(scope="class")
     def llm(self, base):

@@ -141,7 +141,6 @@ def test_two_ranks_cut_through_groups(request, kind, name):
         assert divergence(llm, folder / f"{name}.plain") < MOST_KL
 
 
-@pytest.mark.compat
 def test_a_second_start_comes_from_the_store(dense, tmp_path, monkeypatch):
     name = "gptq-4-64-ordered"
     model = shutil.copytree(dense / name, tmp_path / name)

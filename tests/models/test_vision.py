@@ -61,7 +61,6 @@ def answer(llm, model, prompt, images, **processing):
     return results[0].outputs[0].text, max(errors)
 
 
-@pytest.mark.compat
 def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monkeypatch):
     images = [media.picture(), media.picture(84, 200)]
     options = {"max_num_batched_tokens": 24, "enable_prefix_caching": False}
@@ -78,7 +77,6 @@ def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monk
         assert answer(llm, qwen, QWEN_PROMPT, images)[1] > 10 * small.TOLERANCE
 
 
-@pytest.mark.compat
 def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     text = small.small_config("qwen3", vocab_size=len(tokenizer))

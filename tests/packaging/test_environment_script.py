@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "environment.sh"
-PROVIDE = "provide demo 'the demo' -r requirements/newest.txt"
+PROVIDE = "provide demo 'the demo' -r requirements/vllm.txt"
 
 pytestmark = pytest.mark.full
 
@@ -21,9 +21,9 @@ def project(tmp_path: Path) -> Path:
     for folder in ("scripts", "requirements"):
         (root / folder).mkdir(parents=True)
     shutil.copy(SCRIPT, root / "scripts")
-    for name in ("pyproject.toml", "setup.py", "constraints.txt"):
+    for name in ("pyproject.toml", "setup.py"):
         (root / name).touch()
-    (root / "requirements" / "newest.txt").write_text("demo==2\n")
+    (root / "requirements" / "vllm.txt").write_text("demo==2\n")
     with zipfile.ZipFile(root / "demo-2-py3-none-any.whl", "w") as wheel:
         wheel.writestr("demo.py", "")
         wheel.writestr("demo-2.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 2")
@@ -39,24 +39,11 @@ def shell(project: Path, command: str) -> subprocess.CompletedProcess[str]:
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_NO_INDEX": "1",
         "PIP_FIND_LINKS": ".",
-        "PIP_CONSTRAINT": "constraints.txt",
     }
     script = ["bash", "-euo", "pipefail", "-c", f"source scripts/environment.sh; {command}"]
     return subprocess.run(
         script, cwd=project, env=environment, capture_output=True, text=True, check=False
     )
-
-
-@pytest.mark.parametrize(("constraint", "expected"), [("demo<3", "newest"), ("demo<2", "oldest")])
-def test_a_constraint_chooses_the_set(project, constraint, expected):
-    (project / "constraints.txt").write_text(constraint)
-    assert shell(project, "default_vllm_set").stdout == f"{expected}\n"
-
-
-def test_another_failure_is_not_taken_for_a_constraint(project):
-    (project / "demo-2-py3-none-any.whl").unlink()
-    assert "pip cannot get vLLM" in shell(project, "default_vllm_set").stderr
-    assert not (project / ".venvs" / "default").exists()
 
 
 def test_installs_once_and_mends_an_interrupted_install(project):
@@ -77,13 +64,3 @@ def test_a_failed_install_is_not_remembered_as_done(project):
         done = shell(project, PROVIDE)
         assert done.returncode != 0
         assert "No matching distribution" in done.stderr
-
-
-def test_a_second_environment_shares_the_gpu_packages(project):
-    with zipfile.ZipFile(project / "demo-2-py3-none-any.whl", "a") as wheel:
-        wheel.writestr("nvidia/library", "large")
-        wheel.writestr("triton/library", "large")
-    for name in ("vllm-1", "vllm-2"):
-        assert shell(project, PROVIDE.replace("demo", name, 1)).returncode == 0
-    one, other = project.glob(".venvs/vllm-*/lib/python*/site-packages/nvidia/library")
-    assert one.samefile(other)

@@ -1,4 +1,4 @@
-"""One test for each patch in compat.py. When one fails, vLLM has changed: drop that patch."""
+"""One test for each patch in compat/. When one fails, vLLM has changed: drop that patch."""
 
 import dataclasses
 import inspect
@@ -17,8 +17,7 @@ from vllm.v1.worker import utils
 from vllm.v1.worker.cpu.attn_utils import init_kv_cache
 
 from cpu_backend.plugin import compat
-
-pytestmark = pytest.mark.compat
+from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
 
 
 def test_vllm_still_cannot_parse_a_fractional_kv_space(monkeypatch):
@@ -45,7 +44,7 @@ def test_vllm_still_commits_the_whole_kv_cache():
         assert cache.nbytes == size
         return psutil.Process().memory_info().rss - before
 
-    with compat.uncommitted_kv_cache():
+    with uncommitted_kv_cache():
         assert growth() < size / 8
     assert growth() > size / 2
     assert "allocate" not in inspect.signature(init_kv_cache).parameters
@@ -121,59 +120,10 @@ def test_an_idle_engine_still_waits_without_a_time_limit():
     assert "input_queue.get(block=block)" in wait
 
 
-def test_a_stopping_server_still_leaves_its_requests_open():
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    stop = inspect.getsource(inspect.unwrap(AsyncLLM.shutdown))
-    assert "cancel_task_threadsafe(handler)" in stop and "output_processor" not in stop
-
-
-@pytest.mark.skipif(compat.vllm_release() == (0, 34), reason="0.34 does not ask")
 def test_vllm_still_spawns_after_a_question_about_gpus():
     from vllm.utils import system_utils
 
     assert "cuda_is_in_bad_fork()" in inspect.getsource(system_utils._maybe_force_spawn)
-
-
-def test_only_the_oldest_vllm_swallows_an_interrupt_while_starting():
-    import zmq
-    from vllm.utils.network_utils import zmq_socket_ctx
-    from vllm.v1.engine import utils
-
-    def swallows(scope):
-        try:
-            with scope("inproc://handshake", zmq.ROUTER, bind=True) as socket:
-                raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            return False
-        finally:
-            assert socket.closed
-        return True
-
-    compat.install()
-    assert swallows(zmq_socket_ctx) == (compat.vllm_release() == (0, 34))
-    assert not swallows(utils.zmq_socket_ctx)
-
-
-def test_only_the_oldest_vllm_spoils_a_class_of_transformers():
-    from transformers import PretrainedConfig, PreTrainedModel
-    from vllm.compilation.decorators import support_torch_compile
-
-    def builds_once_altered():
-        class Model(PreTrainedModel):
-            def forward(self, x): ...
-
-        try:
-            support_torch_compile(dynamic_arg_dims={"x": 0})(Model)(PretrainedConfig())
-        except AssertionError as error:
-            assert "vLLM config is not set" in str(error)
-            return False
-        return True
-
-    assert builds_once_altered() == (compat.vllm_release() > (0, 34))
-    for compiling in (False, True):
-        with compat.sparing_transformers(compiling):
-            assert builds_once_altered()
 
 
 def test_vllm_still_refuses_speculation_to_standalone_runners():

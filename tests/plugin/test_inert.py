@@ -7,8 +7,6 @@ import torch
 
 from cpu_backend.plugin.inert import inert_accelerator
 
-pytestmark = pytest.mark.compat
-
 
 def snapshot():
     modules = (torch, torch.cuda, torch.accelerator)

@@ -11,8 +11,6 @@ from cpu_backend.kernels import library
 from cpu_backend.plugin.layers import refusing_gpu_kernels
 from tests.engine.support import inspecting_models_here
 
-pytestmark = pytest.mark.compat
-
 
 def configure(directory, family="qwen3", architecture="Qwen3ForCausalLM", hf=None, **options):
     """vLLM's configuration for a model of which only config.json exists."""

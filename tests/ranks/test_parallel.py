@@ -28,7 +28,7 @@ def limit(model):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.compat),
+        {"tensor_parallel_size": 2},
         {"pipeline_parallel_size": 2},
         pytest.param({"distributed_executor_backend": "mp"}, marks=full),
     ],

@@ -66,7 +66,6 @@ def answers(llm):
     return [result.outputs[0] for result in results]
 
 
-@pytest.mark.compat
 def test_no_option_changes_its_output():
     with engine(SMOL, dtype="float32") as llm:
         expected = answers(llm)
@@ -98,7 +97,6 @@ def with_draft(folder, model_type="qwen3", **options):
     return engine(target, speculative_config=config, **options), target
 
 
-@pytest.mark.compat
 def test_a_draft_model_keeps_greedy_output_and_the_distribution(tmp_path):
     running, target = with_draft(tmp_path, num_gpu_blocks_override=9, max_model_len=256)
     prompt, settings = small.PROMPTS[1][:-1], {"top_k": 3, "max_tokens": 4, "ignore_eos": True}

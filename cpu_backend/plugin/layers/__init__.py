@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from vllm.config import VllmConfig
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import compat, compilation, quantization
+from cpu_backend.plugin import quantization
+from cpu_backend.plugin.compat.loading import on_model_created
 from cpu_backend.plugin.layers import (
     activations,
     encoders,
@@ -43,11 +44,7 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
             reading.attach(model, scheme, config.model_config)
 
     try:
-        with (
-            closing(packer),
-            compat.on_model_created(prepare),
-            compat.sparing_transformers(compilation.wanted(config)),
-        ):
+        with closing(packer), on_model_created(prepare):
             yield
     except SafetensorError as error:
         raise Refusal(

@@ -33,7 +33,7 @@ _GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
 def register() -> None:
     """Replace the activations whose constructors look up a kernel that this wheel lacks."""
 
-    def construct(self: Any, approximate: str = "none", *, compile_native: bool = False) -> None:
+    def construct(self: Any, approximate: str = "none", **kernel_choices: bool) -> None:
         CustomOp.__init__(self)
         self.approximate = approximate
 

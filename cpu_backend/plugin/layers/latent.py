@@ -71,7 +71,7 @@ def _attend(
         return query.new_zeros(output_shape)
     step: PagedMetadata = layers[module.layer_name]
     cache, tokens = module.kv_cache[:, None], query.shape[0]
-    if module.kv_sharing_target_layer_name is None:
+    if module.writes_kv_cache:
         key = torch.cat((latent[:, None], rotary_key.view(tokens, 1, -1)), dim=-1)
         attention.write_kv(key, None, cache, step.slot_mapping[:tokens])
     heads, plain = heads.expand(tokens, -1), module.qk_nope_head_dim

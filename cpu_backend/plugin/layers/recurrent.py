@@ -11,7 +11,6 @@ from vllm.v1.attention.backend import AttentionBackend
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import norm, recurrent
-from cpu_backend.plugin import compat
 from cpu_backend.plugin.attention import PagedMetadataBuilder
 
 _L2_EPSILON = 1e-6
@@ -53,7 +52,8 @@ def bind(module: Any) -> None:
     if isinstance(module, MambaBase):
         _binder(module)(module)
         module.get_attn_backend = lambda: StateBackend
-        compat.keep_states_only_at_step_ends(module)
+        # States are kept only at the end of a step, so the scheduler ends steps where blocks do.
+        module.get_cache_checkpoint_alignment = lambda: None
 
 
 def _binder(module: Any) -> Any:

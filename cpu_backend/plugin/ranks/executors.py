@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm.config import VllmConfig
 
 from cpu_backend.host.units import format_bytes
-from cpu_backend.plugin import compat
+from cpu_backend.plugin.compat.ranks import QUEUE_BYTES
 
 _SHARED_MEMORY = "/dev/shm"
 
@@ -51,7 +51,7 @@ def _shared_memory_problems(config: VllmConfig) -> Iterator[str]:
     """vLLM has a queue to all workers, one from each, and one within each tensor-parallel group."""
     parallel = config.parallel_config
     queues = 1 + parallel.local_world_size + parallel.pipeline_parallel_size
-    needed = max(parallel.data_parallel_size_local, 1) * queues * compat.QUEUE_BYTES
+    needed = max(parallel.data_parallel_size_local, 1) * queues * QUEUE_BYTES
     try:
         free = shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:

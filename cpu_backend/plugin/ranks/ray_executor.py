@@ -11,7 +11,8 @@ from vllm.v1.executor import ray_executor_v2
 from cpu_backend.errors import Refusal
 from cpu_backend.host import settings
 from cpu_backend.host.cluster import spread
-from cpu_backend.plugin import compat, notes
+from cpu_backend.plugin import notes
+from cpu_backend.plugin.compat.ranks import ray_on_cpus
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -34,7 +35,7 @@ class RayWorker(ray_executor_v2.RayWorkerProc):
 
 class RayExecutor(ray_executor_v2.RayExecutorV2):
     def _init_executor(self) -> None:
-        with compat.ray_on_cpus(RayWorker, _reserve):
+        with ray_on_cpus(RayWorker, _reserve):
             super()._init_executor()
 
     @staticmethod

@@ -19,7 +19,6 @@ from vllm.v1.worker.cpu.states import CPURequestState
 from vllm.v1.worker.utils import raise_if_nan_logits
 
 from cpu_backend.kernels import sampling
-from cpu_backend.plugin import compat
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.edits import Edit, EndThinking, edits_for
 from cpu_backend.plugin.runner.logprobs import Report, report_logprobs
@@ -52,7 +51,7 @@ class Sampler:
         self._budgets = CPUThinkingBudgetState(states, config.reasoning_config)
         self._seeds = seeds
 
-        self._banned = compat.masked_token_ids(model)
+        self._banned = model.masked_token_ids
         self._count_nans = envs.VLLM_COMPUTE_NANS_IN_LOGITS
         self._report_support = model.return_sampling_mask
         self._report_processed = model.logprobs_mode.startswith("processed")

@@ -18,7 +18,7 @@ from vllm.logger import init_logger
 from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels.formats import Format
 from cpu_backend.kernels.linear import PackedWeight
-from cpu_backend.plugin import compat
+from cpu_backend.plugin.compat.loading import around_checkpoint_reading
 from cpu_backend.plugin.stored import keys
 from cpu_backend.plugin.stored.matrices import Matrices, view
 from cpu_backend.plugin.stored.shelf import Shelf
@@ -44,7 +44,7 @@ class StoredWeights:
     @contextmanager
     def loading(self, get_model: Callable[[], torch.nn.Module]) -> Iterator[None]:
         """The scope in which the model is loaded and packed."""
-        with compat.around_checkpoint_reading(self._load):
+        with around_checkpoint_reading(self._load):
             yield
         wrapped = get_model().state_dict(keep_vars=True)  # In LoRA's layers, by now.
         state = {name.replace(".base_layer.", "."): t for name, t in wrapped.items()}
