@@ -1,7 +1,8 @@
 """Drawing and scoring tokens from float32 logits, one row per request.
 
-NaN counts as minus infinity and plus infinity as the largest float. Equal logits rank by token
-id. A row's result depends on nothing but that row.
+No token is drawn from a row with NaN or plus infinity. In scores, the first counts as minus
+infinity and the second as the largest float. Equal logits rank by token id. A row's result depends
+on nothing but that row.
 """
 
 import weakref
@@ -11,6 +12,11 @@ from dataclasses import dataclass
 import torch
 
 from cpu_backend.kernels import native
+
+NO_TOKEN = -1
+"""What is drawn from a row in which every logit is minus infinity."""
+NOT_FINITE = -2
+"""What is drawn from a row that holds NaN or plus infinity."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class _Call:
 
 
 class Draw:
-    """Draws one token for each row of logits; a row with no possible token gives 0.
+    """Draws one token for each row of logits, or NO_TOKEN or NOT_FINITE.
 
     `seats` and `positions` are int32 buffers that the caller refills. A row follows the settings
     of its seat, and its random numbers are a function of that seat's seed and its position.

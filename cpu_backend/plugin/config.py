@@ -22,6 +22,10 @@ _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
 def apply_defaults(config: VllmConfig) -> None:
     """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
     unsupported.refuse(config)
+    transfer = config.kv_transfer_config
+    if transfer and not transfer.kv_connector_module_path:  # Only ExampleConnector gets this far.
+        transfer.kv_connector_module_path = "cpu_backend.plugin.kv_connector"
+        transfer.kv_load_failure_policy = "recompute"
     compilation.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
     # plain PyTorch, unless the layers package has a kernel of ours for it.

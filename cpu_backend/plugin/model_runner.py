@@ -3,22 +3,26 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch, InputBuffers
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.cpu.states import CPURequestState
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin import compilation, notes
 from cpu_backend.plugin.compat.patching import override
-from cpu_backend.plugin.runner import eager, media
+from cpu_backend.plugin.kv_connector import ExampleConnector
+from cpu_backend.plugin.ranks import sharing
+from cpu_backend.plugin.runner import eager, failures, media
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.overlap import Overlap, Scope
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
@@ -66,8 +70,12 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.input_buffers.input_ids = self.input_buffers.input_ids.long()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         # The ranks of one replica must draw alike, and replicas must not. It outlasts a reload.
-        replica = config.parallel_config.data_parallel_index
-        self._seeds = random.Random(f"{config.model_config.seed}/{replica}")
+        seed, tensor_ranks = config.model_config.seed, get_tp_group()
+        if tensor_ranks.world_size > 1:
+            seed = sharing.from_everyone(seed, tensor_ranks.cpu_group)[0]
+        self._seeds = random.Random(f"{seed}/{config.parallel_config.data_parallel_index}")
+        self._errors: failures.Errors = {}
+        """Of requests whose inputs could not be prepared in this step."""
         extras = (self.use_pp, self.is_pooling_model, self.lora_config, config.kv_transfer_config)
         self.is_plain = not any((*extras, self.supports_mm_inputs, self.model_config.uses_mrope))
         """Whether a step takes nothing but token ids, and gives nothing but the next ones."""
@@ -83,6 +91,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         states = self.req_states
+        override(states, "add_request", self._add_to_request_table)
         self.batch = Batch(states, self.input_buffers, self.block_tables)
         # The base class tells these two of each request that comes and goes.
         self.sampler = Sampler(self.vllm_config, states, self.batch, self._seeds)
@@ -93,14 +102,26 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
         if (axes := getattr(self.model_state, "rope_state", None)) is not None:
-            override(axes, "prepare_positions", partial(media.fill_positions, axes))
+            media.Positions(axes, self.model, states, self._errors).install()
+        if has_kv_transfer_group() and isinstance(
+            files := get_kv_transfer_group(), ExampleConnector
+        ):
+            files.identify(self.model)
         # Our kernels read a recurrent state from one block and write it to the next themselves.
         override(self.model_state, "preprocess_state", lambda *_: None)
+
+    def _add_to_request_table(self, max_tokens: int, **request: Any) -> None:
+        """vLLM keeps max_tokens as an int32, and lets `vllm.LLM` ask for any number."""
+        limit = min(max_tokens, self.max_model_len)
+        CPURequestState.add_request(self.req_states, max_tokens=limit, **request)
 
     @torch.inference_mode()
     def warm_up(self, stored: StoredPrograms | None, divided_cores: Scope) -> None:
         """Run a tiny step, so that a model we cannot run fails now, and record the steps."""
-        media.try_encoder(self)
+        if self.encoder_cache is not None:
+            width = media.try_encoder(self)
+            if not self.is_encoder_decoder:
+                media.guard_encoder(self.model_state, width, self._errors)
         all_hidden, hidden = self._dummy_run(MIN_TOKENS)
         if self.pooling_runner is not None:
             self._dummy_pooler_run(all_hidden)
@@ -171,6 +192,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
 
     def _step_through_vllm(self, recording: Recording | None, *args: Any, **kwargs: Any) -> Any:
         model, started = self.model, perf_counter()
+        self._errors.clear()
         if recording is not None:
             self.model = ReplayedModel(self, self.batch, recording.forward)
         try:
@@ -198,10 +220,19 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             eager.share_tokens(self.pp_handler, output.sampled_token_ids, eager_step.input_batch)
         if hidden is not None and self.prompt_logprobs_worker.jobs:
             self.prompt_logprobs_worker(hidden, output)
+        if self._errors:
+            output.fail(self._errors)
         if eager_step is not None:
             output.kv_connector_output = self.kv_connector.post_forward(eager_step.finished_req_ids)
         self._seconds["sampling"] += perf_counter() - started
         self._sampled = output.sampled_token_ids
+        return output
+
+    def pool(self) -> ModelRunnerOutput | None:
+        output = super().pool()
+        if output is not None and output.pooler_output is not None:
+            output = failures.check_pooled(output)
+            output.fail(self._errors)
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
@@ -246,6 +277,12 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     # The base class's eager step calls the methods below. Its own need vLLM's CPU kernels.
 
     def prepare_inputs(self, step: SchedulerOutput, state: BatchReqState) -> InputBatch:
+        if self.vllm_config.kv_transfer_config:
+            # The scheduler drops a token that was drawn from blocks which failed to load.
+            cached = step.scheduled_cached_reqs
+            for request_id, outputs in zip(cached.req_ids, cached.num_output_tokens, strict=True):
+                seat = self.req_states.req_id_to_index[request_id]
+                self.batch.truncate(seat, int(self.req_states.prompt_len_np[seat]) + outputs)
         counts = {each: step.num_scheduled_tokens[each] for each in state.req_ids}
         self.batch.fill(counts, step.scheduled_spec_decode_tokens)
         return eager.describe(state, self.input_buffers)

@@ -61,8 +61,22 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
 
 
 def _feature_problems(config: VllmConfig) -> Iterator[str]:
-    model = config.model_config
+    model, transfer = config.model_config, config.kv_transfer_config
     features = (
+        ("sharing weights with peers", "--model-share-config", config.model_share_config),
+        ("vLLM's online quantization", "--quantization-config", model.quantization_config),
+        ("KV checksums", "enable_kv_checksum", transfer and transfer.enable_kv_checksum),
+        (
+            "process checkpoints",
+            "--checkpoint-prepare-on-startup",
+            model.checkpoint_prepare_on_startup,
+        ),
+        (
+            "keeping some weights through a level 2 sleep",
+            "--sleep-preserve-parameter-names",
+            model.sleep_preserve_parameter_names,
+        ),
+        ("bidirectional decoders", "use_non_causal", config.attention_config.use_non_causal),
         ("watermarking", "--watermark-config", config.watermark_config),
         ("prompt embeddings", "--enable-prompt-embeds", model.enable_prompt_embeds),
         ("custom logits processors", "--logits-processors", model.logits_processors),
@@ -155,6 +169,8 @@ def _parallel_problems(config: VllmConfig) -> Iterator[str]:
     yield from executors.problems(config)
     features = (
         ("more than two micro-batches", "--ubatch-size", parallel.ubatch_size > 2),
+        ("fault tolerance", "--enable-fault-tolerance", parallel.enable_fault_tolerance),
+        ("sequence parallelism", "--enable-hc-sp", parallel.enable_hc_sp),
         ("elastic expert parallelism", "--enable-elastic-ep", parallel.enable_elastic_ep),
         (
             "context parallelism",
@@ -174,6 +190,14 @@ def _gpu_problems(config: VllmConfig) -> Iterator[str]:
             f"--attention-backend {backend.name} is not available: cpu-backend brings its own "
             "attention kernel. Remove the flag."
         )
+    media = config.model_config.multimodal_config
+    gpu_kernels = {
+        "backend_per_kind": config.attention_config.backend_per_kind,
+        "--mm-encoder-attn-dtype": media and media.mm_encoder_attn_dtype,
+    }
+    for option, value in gpu_kernels.items():
+        if value:
+            yield f"{option} is for GPUs, and cpu-backend has its own attention kernel. Remove it."
     if (load_format := config.load_config.load_format) in _DEVICE_LOAD_FORMATS:
         yield (
             f"--load-format {load_format} is not supported: cpu-backend repacks weights as it "
@@ -185,6 +209,8 @@ def _gpu_problems(config: VllmConfig) -> Iterator[str]:
         "--offload-group-size": offload.prefetch.offload_group_size,
         "--kv-offloading-size": config.cache_config.kv_offloading_size,
         "--numa-bind": config.parallel_config.numa_bind,
+        "--enable-extensible-kv-cache": config.cache_config.enable_extensible_kv_cache,
+        "hisparse_config": config.attention_config.hisparse_config,
     }
     for option, value in gpu_options.items():
         if value:

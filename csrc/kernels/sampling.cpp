@@ -5,6 +5,8 @@ namespace cb {
 namespace {
 
 enum { kLogits, kTokens, kSeats, kPositions, kShapes, kIntegers };
+// What a row yields when no token can be drawn from it. Mirrored in kernels/sampling.py.
+enum { kNoToken = -1, kNotFinite = -2 };
 
 // SplitMix64: output `index` of the stream that starts at `state`.
 uint64_t random_bits(uint64_t state, uint64_t index) {
@@ -148,7 +150,11 @@ void run_draw(const Op& op, Team& team, int64_t begin, int64_t end) {
     const auto* integers = reinterpret_cast<const int64_t*>(op.tensors[kIntegers].row(seat));
     int32_t& token = op.tensors[kTokens].as<int32_t>()[i];
     LogitRow row(logits, i, team);
-    if (!(shape[0] > 0) || row.top() == -kInfinity) {
+    if (row.spoiled() || row.top() == -kInfinity) {
+      token = row.spoiled() ? kNotFinite : kNoToken;
+      continue;
+    }
+    if (!(shape[0] > 0)) {
       token = row.top_token();
       continue;
     }

@@ -42,13 +42,21 @@ class LogitRow {
         blocks_(ceil_div(width_, kBlock)),
         maxima_(team.scratch<float>(blocks_ + (width_ + 1) * sizeof(Candidate) / sizeof(float))),
         candidates_(reinterpret_cast<Candidate*>(maxima_ + blocks_)) {
+    I sound = ~I{};
     for (int64_t block = 0; block < blocks_; ++block) {
       F best = splat(-kInfinity);
-      for_each_vector(block, [&](F x) { best = max(x, best); });
+      for_each_raw_vector(block, [&](F x) {
+        best = max(clean(x), best);
+        sound &= x < kInfinity;
+      });
       maxima_[block] = reduce_max(best);
       if (maxima_[block] > maxima_[top_block_]) top_block_ = block;
     }
+    spoiled_ = any(~sound);
   }
+
+  // Whether the row holds NaN or plus infinity, which no sound model computes.
+  bool spoiled() const { return spoiled_; }
 
   int64_t blocks() const { return blocks_; }
   int64_t block_end(int64_t block) const { return std::min(width_, (block + 1) * kBlock); }
@@ -117,11 +125,17 @@ class LogitRow {
   }
 
  private:
+  static CB_INLINE F clean(F x) { return min(max(x, splat(-kInfinity)), splat(FLT_MAX)); }
+
   template <class Body>
   CB_INLINE void for_each_vector(int64_t block, Body&& body) const {
+    for_each_raw_vector(block, [&](F x) { body(clean(x)); });
+  }
+
+  template <class Visit>
+  CB_INLINE void for_each_raw_vector(int64_t block, Visit&& visit) const {
     const float* from = values_ + block * kBlock;
     const int64_t count = width_ - block * kBlock;
-    const auto visit = [&](F x) { body(min(max(x, splat(-kInfinity)), splat(FLT_MAX))); };
     if (count >= kBlock) {
       CB_UNROLL
       for (int64_t i = 0; i < kBlock; i += kLanes) visit(load(from + i));
@@ -135,6 +149,7 @@ class LogitRow {
   float* maxima_;
   Candidate* candidates_;
   int64_t top_block_ = 0;
+  bool spoiled_ = false;
 };
 
 }  // namespace cb

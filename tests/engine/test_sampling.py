@@ -225,8 +225,8 @@ def test_extreme_values_leave_the_engine_and_its_other_requests_alone(llm: Any) 
         {"min_p": 1e-300},
         {"repetition_penalty": 1e300},
         {"repetition_penalty": 1e-300, "top_p": 0.5},
-        {"logit_bias": {5: math.nan, 6: math.inf, 7: -math.inf}},
-        {"allowed_token_ids": [9], "min_tokens": 8, "stop_token_ids": [9]},
+        {"logit_bias": {6: math.inf, 7: -math.inf}},
+        {"max_tokens": 2**40, "stop_token_ids": list(range(3, 131)), "allowed_token_ids": [9]},
         {"min_tokens": 8, "stop_token_ids": list(range(3, 131))},
     ]
     *outputs, beside = tokens_of(

@@ -1,7 +1,6 @@
 """Engine settings that change what the sampler does or reports."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -63,20 +62,6 @@ def test_raw_logits_traces_and_masked_tokens(
     torch.testing.assert_close(scored, logits[:-1])
     assert list(traced.token_ids) == [11, 12, 13]
     assert traced.logprobs[0][11].logprob == pytest.approx(logits[-1, 11].item(), abs=1e-4)
-
-
-def test_a_model_that_yields_nan_keeps_serving(tmp_path: Path) -> None:
-    broken = AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path, "gpt2"))
-    broken.transformer.wpe.weight.data[2] = 3e38  # From the third token on, LayerNorm overflows.
-    broken.save_pretrained(tmp_path)
-    counting = {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
-    with engine(str(tmp_path), counting, skip_tokenizer_init=True, disable_log_stats=False) as llm:
-        spoiled = run(llm, max_tokens=3, top_p=0.9, logprobs=2)
-        sound = run(llm, PROMPT[:1], max_tokens=2, ignore_eos=True, logprobs=0)
-    assert spoiled.metrics.is_corrupted
-    assert spoiled.outputs[0].cumulative_logprob == -math.inf
-    assert not sound.metrics.is_corrupted
-    assert math.isfinite(sound.outputs[0].cumulative_logprob)
 
 
 @pytest.mark.full

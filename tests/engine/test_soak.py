@@ -52,7 +52,7 @@ def test_bad_requests_fail_alone(running):
         extreme = [soak.outcome(client, SMOL, body, None) for body in soak.EXTREME]
         # The grammar allows no token that the list allows.
         masked = {"allowed_token_ids": [9], "structured_outputs": {"regex": "yes"}}
-        assert soak.outcome(client, SMOL, masked, None) != "answered"
+        assert soak.outcome(client, SMOL, masked, None) == "refused"
         assert soak.outcome(client, SMOL, {}, None) == "answered"
     assert refused == ["refused"] * len(soak.REFUSED)
     assert set(extreme) <= {"refused", "answered"}

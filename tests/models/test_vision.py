@@ -3,6 +3,7 @@
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -75,6 +76,42 @@ def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monk
 
         monkeypatch.setattr(axes, "prepare_positions", swapped)
         assert answer(llm, qwen, QWEN_PROMPT, images)[1] > 10 * small.TOLERANCE
+
+
+def video(fps):
+    frames = np.stack([np.array(media.picture(56, 56))] * 8)
+    facts = {"fps": fps, "duration": 8 / fps, "total_num_frames": 8, "do_sample_frames": False}
+    clip = (frames, {**facts, "frames_indices": list(range(8)), "video_backend": "opencv"})
+    prompt = f"{MARKS[0]}{MARKS[3]}{MARKS[2]} What happens?"
+    kwargs = {"fps": fps}
+    return {"prompt": prompt, "multi_modal_data": {"video": clip}, "mm_processor_kwargs": kwargs}
+
+
+def test_media_that_the_model_cannot_take_fail_alone(qwen):
+    params = SamplingParams(temperature=0, max_tokens=4)
+    pictures = [
+        {"prompt": QWEN_PROMPT, "multi_modal_data": {"image": media.picture(side, side)}}
+        for side in (56, 112)
+    ]
+    with engine(qwen, enable_prefix_caching=False, max_num_batched_tokens=1024) as llm:
+        alone = llm.generate([video(2), pictures[0]], params, use_tqdm=False)
+        # The last needs positions past 2**31.
+        slow = [video(1 / 86400), video(1e-6), video(1e-12)]
+        *failed, beside = llm.generate([*slow, video(2)], params, use_tqdm=False)
+        for result in failed:
+            assert result.outputs[0].finish_reason == "error"
+            assert "A video's positions grow with its duration" in result.outputs[0].stop_reason
+        assert beside.outputs[0].token_ids == alone[0].outputs[0].token_ids
+
+        def small_only(tower, arguments):
+            assert len(arguments[0]) <= 16, "too many patches"
+
+        llm.apply_model(lambda model: model.visual.register_forward_pre_hook(small_only))
+        llm.llm_engine.reset_encoder_cache()
+        for _ in range(2):  # The second time, the scheduler takes the picture for cached.
+            beside, large = (each.outputs[0] for each in llm.generate(pictures, params))
+            assert (large.finish_reason, list(large.token_ids)) == ("error", [])
+            assert beside.token_ids == alone[1].outputs[0].token_ids
 
 
 def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):

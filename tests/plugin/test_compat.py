@@ -52,7 +52,8 @@ def test_vllm_still_commits_the_whole_kv_cache():
 
 def test_the_unquantized_method_is_still_not_pluggable():
     assert not issubclass(UnquantizedLinearMethod, (CustomOp, PluggableLayer))
-    assert not [name for name in dir(Platform) if "linear" in name or "gemm_impl" in name]
+    hooks = [name for name in dir(Platform) if "linear" in name or "gemm_impl" in name]
+    assert hooks == ["defer_lora_linear_bias"]
 
 
 def test_vllm_still_lets_tokens_without_embeddings_through():
@@ -131,3 +132,31 @@ def test_vllm_still_refuses_speculation_to_standalone_runners():
 
     lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
     assert '"speculative decoding"' in inspect.getsource(inspect.unwrap(lacking))
+
+
+def test_vllm_still_narrows_a_pooling_model_to_float16():
+    from vllm.config.model import _resolve_auto_dtype
+
+    assert _resolve_auto_dtype("bert", torch.float32, is_pooling_model=True) == torch.float16
+
+
+def test_a_runner_still_cannot_fail_one_request():
+    from vllm.v1.outputs import ModelRunnerOutput
+
+    names = [field.name for field in dataclasses.fields(ModelRunnerOutput)]
+    assert not [name for name in names if "error" in name or "fail" in name]
+
+
+def test_the_offline_engine_still_drops_a_requests_error():
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    source = inspect.getsource(inspect.unwrap(OutputProcessor.process_outputs))
+    assert "if error is not None and req_state.queue is not None" in source
+    assert "request_error = None" in source
+
+
+def test_a_step_still_has_one_table_of_logprobs():
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
+    assert "packed_logprobs" in EngineCoreOutputs.__struct_fields__
+    assert "new_logprobs" not in EngineCoreOutput.__struct_fields__

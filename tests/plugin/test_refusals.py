@@ -41,6 +41,14 @@ def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
     assert str(config.model_config.dtype) == f"torch.{wide if dtype == 'float32' else dtype}"
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("variant", ["avx2", "amx"])
+def test_auto_keeps_the_dtype_of_a_pooling_model(tmp_path, monkeypatch, dtype, variant):
+    monkeypatch.setattr("cpu_backend.kernels.native.variant", lambda: variant)
+    config = configure(tmp_path, "bert", "BertModel", {"dtype": dtype, "num_hidden_layers": 1})
+    assert str(config.model_config.dtype) == f"torch.{dtype}"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

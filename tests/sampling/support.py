@@ -5,15 +5,13 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from cpu_backend.kernels.sampling import Draw, Settings
+from cpu_backend.kernels.sampling import NO_TOKEN, NOT_FINITE, Draw, Settings
 
 LARGEST = torch.finfo(torch.float32).max
 
 
 @st.composite
-def logit_rows(
-    draw: st.DrawFn, specials: tuple[float, ...] = (-math.inf, math.nan)
-) -> torch.Tensor:
+def logit_rows(draw: st.DrawFn, specials: tuple[float, ...] = (-math.inf,)) -> torch.Tensor:
     """Flat or peaked rows, some with ties, special values or a gap between rows."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
     rows = draw(st.integers(0, 4))
@@ -30,6 +28,13 @@ def logit_rows(
 
 def cleaned(logits: torch.Tensor) -> torch.Tensor:
     return logits.nan_to_num(-math.inf, LARGEST, -math.inf).double()
+
+
+def verdict(row: torch.Tensor) -> int | None:
+    """What a row yields in place of a token, if none can be drawn from it."""
+    if not (row < math.inf).all():
+        return NOT_FINITE
+    return NO_TOKEN if row.max() == -math.inf else None
 
 
 def kept_tokens(row: torch.Tensor, options: Settings, slack: float = 0) -> torch.Tensor:

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cpu_backend.kernels.sampling import Draw, Settings
+from cpu_backend.kernels.sampling import NO_TOKEN, Draw, Settings
 from tests.kernels.support import examples, threads
 from tests.kernels.support import variant as variant
-from tests.sampling.support import cleaned, draw_tokens, kept_tokens, logit_rows
+from tests.sampling.support import draw_tokens, kept_tokens, logit_rows, verdict
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -33,7 +33,7 @@ any_options = st.builds(Settings, any_float, st.integers(), any_float, any_float
 @given(logit_rows(ANY_VALUE))
 def test_greedy_takes_the_first_best_token(logits: torch.Tensor) -> None:
     tokens = draw_tokens(logits, [Settings(temperature=0)] * len(logits))
-    assert tokens == cleaned(logits).argmax(1).tolist()
+    assert tokens == [verdict(row) or int(row.argmax()) for row in logits]
 
 
 @examples(120)
@@ -48,7 +48,7 @@ def test_filters_keep_what_a_full_sort_keeps(logits: torch.Tensor, options: list
         kept = processed > -math.inf
         assert (kept_tokens(row, each, -2e-6) <= kept).all()
         assert (kept <= kept_tokens(row, each, 2e-6)).all()
-        assert kept[token] if kept.any() else token == 0
+        assert kept[token] if kept.any() else token == NO_TOKEN
         torch.testing.assert_close(processed[kept], row[kept] / each.temperature)
 
 
@@ -56,9 +56,11 @@ def test_filters_keep_what_a_full_sort_keeps(logits: torch.Tensor, options: list
 @given(logit_rows(ANY_VALUE), any_options)
 def test_any_values_give_a_possible_token(logits: torch.Tensor, options: Settings) -> None:
     tokens = draw_tokens(logits, [options] * len(logits))
-    for row, token in zip(cleaned(logits), tokens, strict=True):
-        assert token >= 0
-        assert row[token] > -math.inf or row.max() == -math.inf
+    for row, token in zip(logits, tokens, strict=True):
+        if verdict(row):
+            assert token == verdict(row)
+        else:
+            assert token >= 0 and row[token] > -math.inf
 
 
 @pytest.mark.parametrize("vary", ["position", "seed"])

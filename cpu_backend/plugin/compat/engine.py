@@ -19,6 +19,7 @@ def install() -> None:
     _limit_default_step()
     _heed_signals_while_idle()
     _allow_speculation()
+    _keep_pooling_models_in_float32()
 
 
 def _hide_cpu_variables() -> None:
@@ -95,6 +96,27 @@ def _allow_speculation() -> None:
         return [feature for feature in lacking(config) if feature != "speculative decoding"]
 
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = still_lacking
+
+
+def _keep_pooling_models_in_float32() -> None:
+    """Under `--dtype auto`, vLLM would narrow them to float16, whose range their sums can leave.
+
+    It does so whenever a platform supports float16 at all.
+    """
+    from vllm.config import model
+
+    choose = model._get_and_verify_dtype
+
+    @functools.wraps(choose)
+    def choose_or_keep(
+        name: str, config: Any, dtype: Any, *, is_pooling_model: bool, **source: Any
+    ) -> torch.dtype:
+        if is_pooling_model and str(dtype).lower() == "auto":
+            stored = model.ModelArchConfigConvertorBase.get_torch_dtype(config, name, **source)
+            dtype = stored if stored == torch.float32 else dtype
+        return choose(name, config, dtype, is_pooling_model=is_pooling_model, **source)
+
+    model._get_and_verify_dtype = choose_or_keep
 
 
 def uncommitted_kv_cache() -> AbstractContextManager[None]:

@@ -4,8 +4,11 @@ import functools
 import itertools
 from typing import Any
 
+from cpu_backend.plugin.compat import outputs
+
 
 def install() -> None:
+    outputs.install()
     _bound_token_ids()
 
 

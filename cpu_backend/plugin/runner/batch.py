@@ -123,6 +123,10 @@ class Batch:
         self._tokens[seat * self._width + known] = token
         self._known[seat] = known + 1
 
+    def truncate(self, seat: int, length: int) -> None:
+        """Forget a request's tokens after the first `length`."""
+        self._known[seat] = min(self._known[seat], length)
+
     def known(self, seat: int) -> NDArray[np.int64]:
         """A request's prompt, and then its output."""
         return self._history[seat, : self._known[seat]]

@@ -17,6 +17,8 @@ Edit = Callable[[Logits, Tokens], None]
 """Changes one row of logits in place, given the request's prompt and output so far."""
 
 _FLOAT32 = np.finfo(np.float32)
+# Extreme options stop here, since an infinite logit would be taken for a fault of the model.
+_LARGEST = 1e38
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class RepetitionPenalty:
         # Media placeholders may have no logit. An indexed assignment counts a repeat once.
         history = history[history < len(logits)]
         seen = logits[history]
-        logits[history] = np.where(seen > 0, seen / self.factor, seen * self.factor)
+        penalized = np.where(seen > 0, seen / self.factor, seen * self.factor)
+        logits[history] = np.where(np.isfinite(seen), penalized.clip(-_LARGEST, _LARGEST), seen)
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ def edits_for(params: SamplingParams, prompt_length: int, vocabulary: int) -> li
     if params.allowed_token_ids:
         edits.append(AllowOnly(_tokens(params.allowed_token_ids)))
     if bias := params.logit_bias:
-        edits.append(Bias(_tokens(bias), np.fromiter(bias.values(), np.float64)))
+        edits.append(Bias(_tokens(bias), np.fromiter(bias.values(), np.float64).clip(max=_LARGEST)))
     if params.min_tokens:
         # Stop tokens and bad words come from the tokenizer, which may know more than the model.
         stops = _tokens(token for token in params.all_stop_token_ids if 0 <= token < vocabulary)

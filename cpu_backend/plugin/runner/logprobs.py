@@ -1,15 +1,19 @@
 """Log-probabilities of sampled tokens and their alternatives."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.v1.outputs import LogprobsLists
 
 from cpu_backend.kernels import sampling
+
+_Scored = tuple[NDArray[np.int32], NDArray[np.float32], NDArray[np.int32]]
+"""The token ids, scores and ranks at one position. Only the first token has a rank."""
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,56 @@ def top_count(requested: int, vocabulary: int) -> int:
     return vocabulary if requested < 0 else min(requested, vocabulary)
 
 
+@dataclass(frozen=True)
+class RaggedLogprobs:
+    """Stands in for vLLM's table, in which every request has the width of the widest."""
+
+    by_row: dict[int, list[_Scored]]
+
+    def gather_requests(self, requests: list[tuple[int, int, int]], outputs: int) -> LogprobsLists:
+        """The scheduler names (output, row, positions). The result is flat: see unpack()."""
+        positions, sizes = [], [0] * outputs
+        for output, row, count in requests:
+            own = self.by_row.get(row, [])[:count]
+            positions += own
+            sizes[output] = sum(len(ids) for ids, _, _ in own)
+        columns = [np.concatenate(column) for column in zip(*positions, strict=True)]
+        return LogprobsLists(*(columns or np.empty((3, 0))), list(accumulate(sizes, initial=0)))
+
+
+def unpack(flat: LogprobsLists, output: int) -> LogprobsLists | None:
+    """One output's part of what gather_requests() made, as vLLM's table for that output alone."""
+    ids, scores, ranks, _ = flat.slice_request(output)
+    ranks = ranks[ranks > 0]
+    if not len(ranks):
+        return None
+    return LogprobsLists(ids.reshape(len(ranks), -1), scores.reshape(len(ranks), -1), ranks, [0])
+
+
 def report_logprobs(
-    logits: torch.Tensor,
+    logits: NDArray[np.float32],
     reports: dict[int, Report],
     tokens: list[int],
     rows: list[int],
     normalize: bool,
-) -> LogprobsLists:
+) -> RaggedLogprobs:
     """Score the picks that `reports` names. `logits` holds those alone, `rows` each pick's row.
 
-    Each result lists the sampled token first. vLLM cuts it to the width that its request chose.
+    Each result lists the sampled token first. Picks of one width are scored together.
     """
-    top = max(report.top for report in reports.values())
-    width = max(top, *(len(report.named) for report in reports.values()))
-    ids = np.zeros((len(reports), 1 + width), np.int32)
-    if top:
-        ids[:, 1 : 1 + top] = sampling.top_tokens(logits, top).numpy()
+    groups: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)
     for index, (pick, report) in enumerate(reports.items()):
-        ids[index, : 1 + len(report.named)] = (tokens[pick], *report.named)
-    scores, ranks = sampling.score_tokens(logits, torch.from_numpy(ids), normalize)
-    counts = Counter(rows[pick] for pick in reports)
-    starts = list(accumulate((counts[row] for row in range(rows[-1] + 1)), initial=0))
-    return LogprobsLists(ids, scores.numpy(), ranks.numpy(), starts)
+        groups[report.top, len(report.named)][pick] = index
+    by_row: dict[int, list[_Scored]] = {}
+    for (top, named), picks in groups.items():
+        own = torch.from_numpy(logits if len(groups) == 1 else logits[list(picks.values())])
+        ids = np.empty((len(picks), 1 + top + named), np.int32)
+        ids[:, : 1 + named] = [(tokens[pick], *reports[pick].named) for pick in picks]
+        if top:
+            ids[:, 1:] = sampling.top_tokens(own, top).numpy()
+        scores, first_ranks = sampling.score_tokens(own, torch.from_numpy(ids), normalize)
+        ranks = np.zeros_like(ids)
+        ranks[:, 0] = first_ranks.numpy()
+        for pick, *scored in zip(picks, ids, scores.numpy(), ranks, strict=True):
+            by_row.setdefault(rows[pick], []).append((scored[0], scored[1], scored[2]))
+    return RaggedLogprobs(by_row)

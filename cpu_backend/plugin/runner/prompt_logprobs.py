@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from vllm import SamplingParams
-from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.cpu.states import CPURequestState
 
 from cpu_backend.kernels import sampling
 from cpu_backend.plugin.runner.batch import Batch
+from cpu_backend.plugin.runner.failures import NOT_FINITE, StepOutput
 from cpu_backend.plugin.runner.logprobs import top_count
 
 LOGITS_BYTES = 64 << 20
@@ -47,7 +48,7 @@ class _Job:
             ids = torch.tensor(named, dtype=torch.int32)
             self.named_parts.append(sampling.score_tokens(logits, ids, normalize)[0])
 
-    def deliver(self, request_id: str, output: ModelRunnerOutput) -> None:
+    def deliver(self, request_id: str, output: StepOutput) -> None:
         if self.top_parts:
             output.prompt_logprobs_dict[request_id] = LogprobsTensors.cat(self.top_parts)
         if self.named_parts:
@@ -83,7 +84,7 @@ class PromptScorer:
         self.jobs.pop(request_id, None)
 
     @torch.inference_mode()
-    def __call__(self, hidden: torch.Tensor, output: ModelRunnerOutput) -> None:
+    def __call__(self, hidden: torch.Tensor, output: StepOutput) -> None:
         """Score the prompt tokens of this step, and add the finished prompts to `output`."""
         for row, request_id in enumerate(self._batch.request_ids):
             if (job := self.jobs.get(request_id)) is None:
@@ -95,6 +96,9 @@ class PromptScorer:
             for first in range(start, stop, self._rows_at_once):
                 last = min(first + self._rows_at_once, stop)
                 logits = self._head(hidden[first + shift : last + shift], row)
+                if not logits.amax().isfinite():
+                    output.errors.setdefault(request_id, NOT_FINITE)
                 job.score(logits, first, self._batch.known(self._batch.seats[row]), self._normalize)
             if self._batch.ready[row]:
                 self.jobs.pop(request_id).deliver(request_id, output)
+        output.fail(output.errors)

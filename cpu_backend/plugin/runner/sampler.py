@@ -13,14 +13,15 @@ import torch
 from vllm import SamplingParams, envs
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput
-from vllm.v1.outputs import ModelRunnerOutput, SamplingMaskLists
+from vllm.v1.outputs import SamplingMaskLists
 from vllm.v1.worker.cpu.sampler import CPUThinkingBudgetState
 from vllm.v1.worker.cpu.states import CPURequestState
-from vllm.v1.worker.utils import raise_if_nan_logits
 
 from cpu_backend.kernels import sampling
+from cpu_backend.plugin.runner import failures
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.edits import Edit, EndThinking, edits_for
+from cpu_backend.plugin.runner.failures import StepOutput
 from cpu_backend.plugin.runner.logprobs import Report, report_logprobs
 
 
@@ -84,10 +85,10 @@ class Sampler:
             self._seats[index], self._lengths[index] = seat, lengths[index]
         return self._draw(logits, write_back)
 
-    def __call__(self, logits: torch.Tensor, grammar: GrammarOutput | None) -> ModelRunnerOutput:
+    def __call__(self, logits: torch.Tensor, grammar: GrammarOutput | None) -> StepOutput:
         """Sample from one row of logits per pick. The logits are overwritten."""
         batch = self._batch
-        output = ModelRunnerOutput(req_ids=batch.request_ids)
+        output = StepOutput(req_ids=batch.request_ids)
         if self._count_nans:
             output.num_nans_in_logits = _count_nans(logits, batch)
         if self._banned:
@@ -106,7 +107,7 @@ class Sampler:
             tokens = self._draw_picks(logits, self._report_support)
         if self._report_support:
             output.sampling_masks = _support(logits)
-        output.sampled_token_ids = self._accept(tokens)
+        self._accept(tokens, output)
         return output
 
     def _follow(self, grammar: GrammarOutput, logits: torch.Tensor) -> None:
@@ -122,36 +123,44 @@ class Sampler:
         lengths = [pick.length for pick in picks]
         return self.draw_at(logits, [seats[pick.row] for pick in picks], lengths, write_back)
 
-    def _accept(self, tokens: list[int]) -> list[list[int]]:
-        """Each row's tokens, up to the first that differs from its draft."""
-        batch = self._batch
+    def _accept(self, tokens: list[int], output: StepOutput) -> None:
+        """Give each row its tokens, up to the first that differs from its draft."""
+        batch, errors = self._batch, {}
         sampled: list[list[int]] = [[] for _ in batch.seats]
         going = list(batch.ready)
         for pick, token in zip(batch.picks, tokens, strict=True):
-            if going[pick.row]:
+            # A chunk that yields no token yet shows just as well that its KV blocks are spoiled.
+            if token == sampling.NOT_FINITE and (going[pick.row] or not batch.ready[pick.row]):
+                errors[batch.request_ids[pick.row]], going[pick.row] = failures.NOT_FINITE, False
+            elif token == sampling.NO_TOKEN and going[pick.row]:
+                errors[batch.request_ids[pick.row]], going[pick.row] = failures.NO_TOKEN, False
+            elif going[pick.row]:
                 going[pick.row] = token == batch.draft_after(pick)
                 sampled[pick.row].append(token)
                 batch.append(batch.seats[pick.row], token)
-        return sampled
+        output.sampled_token_ids = sampled
+        if errors:
+            output.fail(errors)
 
     def _draw_with_extras(
-        self, logits: torch.Tensor, extras: dict[int, _Extras], output: ModelRunnerOutput
+        self, logits: torch.Tensor, extras: dict[int, _Extras], output: StepOutput
     ) -> list[int]:
         reports = {index: extra.report for index, extra in extras.items() if extra.report}
         values, picks = logits.numpy(), self._batch.picks
         raw = None if self._report_processed else values[list(reports)]
 
-        # An extreme bias or penalty may overflow; the draw accepts infinities and NaN.
+        # An extreme penalty overflows before it is clipped.
         with np.errstate(all="ignore"):
             for index, extra in extras.items():
                 for edit in extra.edits:
                     edit(values[index], self._batch.context(picks[index]))
         tokens = self._draw_picks(logits, self._report_support or self._report_processed)
         for index, extra in extras.items():
-            tokens[index] = extra.trace.get(picks[index].length, tokens[index])
+            if tokens[index] != sampling.NOT_FINITE:
+                tokens[index] = extra.trace.get(picks[index].length, tokens[index])
 
         if reports:
-            reported = torch.from_numpy(values[list(reports)] if raw is None else raw)
+            reported = values[list(reports)] if raw is None else raw
             rows = [pick.row for pick in picks]
             output.logprobs = report_logprobs(reported, reports, tokens, rows, self._normalize)
         return tokens
@@ -161,8 +170,6 @@ def _count_nans(logits: torch.Tensor, batch: Batch) -> dict[str, int]:
     counts = dict.fromkeys(batch.request_ids, 0)
     for pick, count in zip(batch.picks, np.isnan(logits.numpy()).sum(1).tolist(), strict=True):
         counts[batch.request_ids[pick.row]] += count
-    if envs.VLLM_RAISE_ON_LOGIT_NANS:
-        raise_if_nan_logits(counts)
     return counts
 
 

@@ -113,7 +113,8 @@ class DraftModel:
         drawn = self._draw(logits, seats, [first + len(tokens) for _, first, tokens in parts])
         scores, _ = sampling.score_tokens(logits, torch.tensor(drawn, dtype=torch.int32)[:, None])
         confidences = (math.exp(score / 2) for (score,) in scores.tolist())
-        return dict(zip(seats, zip(drawn, confidences, strict=True), strict=True))
+        guesses = zip(seats, drawn, confidences, strict=True)
+        return {seat: (token, confidence) for seat, token, confidence in guesses if token >= 0}
 
     def _agreed(self, seat: int, known: Any) -> int:
         """How many leading tokens are in the cache. The last is left for the step that drafts."""
