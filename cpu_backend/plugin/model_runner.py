@@ -3,12 +3,14 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_tp_group, get_world_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -22,7 +24,7 @@ from cpu_backend.plugin import compilation, notes
 from cpu_backend.plugin.compat.patching import override
 from cpu_backend.plugin.kv_connector import ExampleConnector
 from cpu_backend.plugin.ranks import sharing
-from cpu_backend.plugin.runner import eager, failures, media
+from cpu_backend.plugin.runner import eager, failures, media, position_table
 from cpu_backend.plugin.runner.batch import Batch
 from cpu_backend.plugin.runner.overlap import Overlap, Scope
 from cpu_backend.plugin.runner.prompt_logprobs import PromptScorer
@@ -54,6 +56,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     _speculator: Speculator | None = None
     _sampled: list[list[int]] | None = None
     _recording: Recording | None = None
+    _position_limit: int | None = None
     # What execute_model leaves for sample_tokens: hidden states or, from a decode, logits.
     _hidden: torch.Tensor | None = None
     _logits: torch.Tensor | None = None
@@ -128,12 +131,32 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         elif hidden is not None:
             self.model.compute_logits(hidden)
         # That step left one token per row and no cache slots, so any part of it is valid too.
+        if self.is_pooling_model or envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
+            self._find_position_limit()
         if not self.model_config.enforce_eager and not compilation.wanted(self.vllm_config):
             self._recording = record(self, stored)
         if notes.read(self.vllm_config).overlap:
             self.overlap = Overlap(self, self._recording is not None, divided_cores)
         if self.vllm_config.speculative_config:
             self._speculator = Speculator(self, self._verifying_step(), self.draft_model)
+
+    def _find_position_limit(self) -> None:
+        sizes, world = [self.max_model_len], get_world_group()
+        with suppress(Unrecordable):
+            step = StaticStep(self, Inputs.of(self))
+            sizes += position_table.measure(self.model, step, self.input_buffers.positions)
+        limit = min(sizes)
+        if world.world_size > 1:
+            limit = min(sharing.from_everyone(limit, world.cpu_group))
+        if limit < self.max_model_len:
+            self._position_limit = limit
+            self.batch.cap_positions(limit)
+
+    def _fail_bad_inputs(self, output: failures.StepOutput) -> None:
+        if self._position_limit is not None:
+            output.fail(position_table.overruns(self.batch, self._position_limit))
+        if self._errors:
+            output.fail(self._errors)
 
     def _verifying_step(self) -> Callable[[int], Any]:
         """From a token count to the logits of every token."""
@@ -220,8 +243,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             eager.share_tokens(self.pp_handler, output.sampled_token_ids, eager_step.input_batch)
         if hidden is not None and self.prompt_logprobs_worker.jobs:
             self.prompt_logprobs_worker(hidden, output)
-        if self._errors:
-            output.fail(self._errors)
+        self._fail_bad_inputs(output)
         if eager_step is not None:
             output.kv_connector_output = self.kv_connector.post_forward(eager_step.finished_req_ids)
         self._seconds["sampling"] += perf_counter() - started
@@ -232,7 +254,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         output = super().pool()
         if output is not None and output.pooler_output is not None:
             output = failures.check_pooled(output)
-            output.fail(self._errors)
+            self._fail_bad_inputs(output)
         return output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, BertConfig
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, BertConfig, RobertaConfig
 from vllm import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -157,3 +157,27 @@ def test_a_float32_embedder_stays_float32_and_a_spoiled_vector_fails(tmp_path):
         assert math.isclose(torch.cosine_similarity(ours, expected, 0).item(), 1, abs_tol=1e-4)
     assert "NaN or infinite" in failed.error.message
     assert failed.outputs.embedding == []
+
+
+def test_a_text_longer_than_robertas_positions(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = RobertaConfig(vocab_size=500, num_hidden_layers=1, max_position_embeddings=66, **sizes)
+    config.position_embedding_type = "absolute"
+    AutoModel.from_config(config).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(tmp_path)
+    with engine(str(tmp_path), max_model_len=None) as llm:
+        inputs = [{"prompt_token_ids": SOUND[:length]} for length in (65, 64)]
+        failed, longest = llm.embed(inputs, use_tqdm=False)
+    assert "--max-model-len 64" in failed.error.message
+    assert len(longest.outputs.embedding) == 64
+
+
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("opt", marks=pytest.mark.full)])
+def test_a_context_that_was_allowed_past_the_position_table(tmp_path, family):
+    model = tiny_model(tmp_path, family, max_position_embeddings=64)
+    allowing = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    with engine(model, allowing, skip_tokenizer_init=True) as llm:
+        failed, cut, beside = run(llm, (SOUND, {}), (SOUND[:63], {}), (SOUND[:9], {}))
+    assert_failed(failed, "--max-model-len 64")
+    assert (cut.finish_reason, len(cut.token_ids)) == ("error", 2)
+    assert beside.finish_reason == "length"

@@ -123,6 +123,10 @@ class Batch:
         self._tokens[seat * self._width + known] = token
         self._known[seat] = known + 1
 
+    def cap_positions(self, limit: int) -> None:
+        """From now on, tokens past the first `limit` get the last position that the model has."""
+        self._counting = _cells(torch.arange(self._width).clamp(max=limit - 1))
+
     def truncate(self, seat: int, length: int) -> None:
         """Forget a request's tokens after the first `length`."""
         self._known[seat] = min(self._known[seat], length)
