@@ -9,7 +9,7 @@ import pytest
 
 from tests.engine.servers import Server, server
 
-os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -35,3 +35,16 @@ def smol_server() -> Iterator[Server]:
 
     with server(SMOL) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def worded_model(tmp_path_factory: pytest.TempPathFactory) -> str:
+    """A small model with a tokenizer, which a server's log-probabilities need."""
+    from transformers import AutoTokenizer
+
+    from tests.engine.support import GPT2
+    from tests.models import small
+
+    folder = small.small_model(tmp_path_factory.mktemp("worded"), "qwen3")
+    AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    return folder

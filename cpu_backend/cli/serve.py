@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from cpu_backend.cli.launch import Command, become, supervise
 from cpu_backend.errors import Refusal
+from cpu_backend.host import config_file
 from cpu_backend.host import settings as names
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
@@ -21,6 +20,7 @@ from cpu_backend.host.isa import select_variant
 from cpu_backend.host.servers import Server, one_server, server_per_node
 
 _DEFAULT_PORT = 8000
+_SECRET_FLAGS = ("--api-k", "--hf-t")  # The shortest forms of --api-key and --hf-token.
 
 
 def main(argv: Sequence[str]) -> int:
@@ -47,10 +47,11 @@ def main(argv: Sequence[str]) -> int:
     ]
     if options.numactl or options.per_node:
         commands = _confine(commands, servers, probe=options.sysroot is None)
-    for command in commands:
-        print(command.as_shell(), file=sys.stdout if options.dry_run else sys.stderr, flush=True)
     if options.dry_run:
+        print("\n".join(command.as_shell() for command in commands))
         return 0
+    for command in commands:
+        print(_without_secrets(command).as_shell(), file=sys.stderr, flush=True)
     if len(commands) == 1:
         become(commands[0])
     return supervise(commands)
@@ -89,15 +90,9 @@ def _take(flags: Sequence[str], *spellings: str) -> tuple[int | None, list[str]]
 
 def _configured(flags: Sequence[str]) -> list[str]:
     """The numbers in the file of vLLM's --config, as flags."""
-    parser = argparse.ArgumentParser(prog="cpu-backend serve", add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", type=Path)
-    if (path := parser.parse_known_args(flags)[0].config) is None:
-        return []
-    try:
-        settings = dict(yaml.safe_load(path.read_bytes()) or {})
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise Refusal(f"--config {path} cannot be read: {error}. Name a YAML file.") from None
-    return [f"--{name}={value}" for name, value in settings.items() if str(value).isdigit()]
+    path, _ = config_file.extract(flags)
+    options = {} if path is None else config_file.read(path)
+    return [f"{flag}={value}" for flag, value in options.items() if str(value).isdigit()]
 
 
 def _ranks(flags: Sequence[str]) -> int:
@@ -122,6 +117,19 @@ def _with_ports(flags: list[str], count: int, default: int) -> list[list[str]]:
         raise Refusal(f"{count} replicas cannot share one --uds socket. Use --port instead.")
     port, rest = _take(flags, "--port")
     return [[*rest, "--port", str((port or default) + index)] for index in range(count)]
+
+
+def _without_secrets(command: Command) -> Command:
+    """The command as a log may show it."""
+    words, secret = [], False
+    for word in command.argv:
+        if word.startswith("-"):
+            name, equals, _ = word.partition("=")
+            secret = name.replace("_", "-").startswith(_SECRET_FLAGS)
+            words.append(f"{name}=***" if secret and equals else word)
+        else:
+            words.append("***" if secret else word)
+    return replace(command, argv=tuple(words))
 
 
 def _confine(commands: list[Command], servers: list[Server], probe: bool) -> list[Command]:

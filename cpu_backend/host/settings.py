@@ -28,6 +28,7 @@ PRELOAD = "LD_PRELOAD"
 TARGET_DEVICE = "VLLM_TARGET_DEVICE"
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 COMPILER = "CXX"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -119,6 +120,14 @@ def compiler(environ: Mapping[str, str] = os.environ) -> str:
 def launched_ranks(environ: Mapping[str, str] = os.environ) -> int | None:
     """How many ranks torchrun, or a launcher like it, has started on this host."""
     return _count(environ, "LOCAL_WORLD_SIZE", "ranks on this host") or None
+
+
+def launched_on_one_host(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether that launcher has started all ranks here. Not every launcher counts them."""
+    here, everywhere = launched_ranks(environ), _count(environ, "WORLD_SIZE", "ranks")
+    if here is None:
+        return everywhere == 1 or environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost")
+    return here == everywhere
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:

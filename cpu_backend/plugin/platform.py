@@ -4,6 +4,7 @@ vLLM imports this module while it is still importing itself, so anything beyond 
 interface is imported by the method that needs it.
 """
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -11,9 +12,11 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from cpu_backend.plugin import compat, startup
+from cpu_backend.plugin.compat import command_line
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 
@@ -29,6 +32,7 @@ class CPUBackendPlatform(Platform):
     def __init__(self) -> None:
         compat.require_supported_vllm()
         startup.fork_engines()
+        command_line.install()  # Some commands parse before vLLM loads its general plugins.
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -44,9 +48,22 @@ class CPUBackendPlatform(Platform):
         return True
 
     @classmethod
+    def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
+        from cpu_backend.plugin.compat import server
+        from cpu_backend.plugin.server import arguments
+
+        if parser is not None:
+            arguments.set_defaults(parser)
+        # One of several API servers is handed its arguments, and makes no parser.
+        if parser is not None or "vllm.entrypoints.launchers.app" in sys.modules:
+            server.install()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from cpu_backend.plugin import config
+        from cpu_backend.plugin.server import kv_events
 
+        kv_events.default_to_loopback(vllm_config.kv_events_config)
         config.apply_defaults(vllm_config)
 
     @classmethod

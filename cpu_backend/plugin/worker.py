@@ -18,7 +18,7 @@ from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
 from cpu_backend.plugin import compilation, footprint, layers, leftovers, resources, sharded
 from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
-from cpu_backend.plugin.compat.ranks import one_gloo_connection
+from cpu_backend.plugin.compat.ranks import connecting_ranks
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.model_runner import CPUModelRunner
@@ -54,7 +54,7 @@ class CPUWorker(Worker):
         gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
         self.device = torch.device("cpu")
         self.resources = resources.RankResources(self.vllm_config, self.local_rank)
-        with one_gloo_connection():
+        with connecting_ranks(self.parallel_config, self.distributed_init_method):
             init_worker_distributed_environment(
                 self.vllm_config,
                 self.rank,

@@ -63,6 +63,26 @@ def test_ranks_and_port_may_come_from_a_config_file(root, capsys, tmp_path):
     assert "c.yaml cannot be read" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_file_as_windows_saves_it(root, capsys, tmp_path, encoding):
+    (config := tmp_path / "c.yaml").write_bytes("tensor_parallel_size: 4\r\n".encode(encoding))
+    flags = ["m", f"--config={config}", "--sysroot", root]
+    assert dry_run(capsys, *flags)[0].startswith("OMP_NUM_THREADS=2 ")
+    assert main(["serve", "--dry-run", *flags, "--config", str(config)]) == 1
+    assert "--config is given 2 times" in capsys.readouterr().err
+
+
+def test_the_logged_command_shows_no_key(capsys, monkeypatch):
+    started = []
+    monkeypatch.setattr("cpu_backend.cli.serve.become", started.append)
+    monkeypatch.setattr("cpu_backend.cli.serve.supervise", lambda commands: 0)
+    flags = ["--api_key", "secret1", "secret2", "--hf-token=secret3", "--seed", "7"]
+    main(["serve", "m", *flags])
+    logged = capsys.readouterr().err
+    assert "secret" not in logged and "--seed 7" in logged
+    assert list(started[0].argv[3:]) == flags
+
+
 def test_an_automatic_thread_count_reaches_openmp_as_a_number(root, capsys, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "auto")
     assert dry_run(capsys, "m", "--sysroot", root)[0].startswith("OMP_NUM_THREADS=8 ")

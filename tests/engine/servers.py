@@ -22,8 +22,12 @@ _CPUS = os.sched_getaffinity(0)
 @dataclass(frozen=True)
 class Server:
     url: str
-    pid: int
+    process: subprocess.Popen[bytes]
     log_path: Path
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
@@ -46,13 +50,21 @@ def server(
     vllm = str(Path(sys.executable).with_name("vllm"))
     command = [*launcher, vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
     with process(command, env) as (child, log_path):
-        running = Server(f"http://127.0.0.1:{port}", child.pid, log_path)
+        running = Server(f"http://127.0.0.1:{port}", child, log_path)
         deadline = time.monotonic() + _START_SECONDS
         while not _healthy(running.url):
             assert child.poll() is None, f"The server exited:\n{running.log()}"
             assert time.monotonic() < deadline, f"The server did not start:\n{running.log()}"
             time.sleep(0.5)
         yield running
+
+
+def wait_for(text: str, child: subprocess.Popen[bytes], log: Path, times: int = 1) -> None:
+    """Until the program has logged the text."""
+    deadline = time.monotonic() + _START_SECONDS
+    while (output := log.read_text(errors="replace")).count(text) < times:
+        assert child.poll() is None and time.monotonic() < deadline, output
+        time.sleep(0.2)
 
 
 def run_script(path: Path, env: Mapping[str, str] | None = None) -> tuple[int, str]:
@@ -70,7 +82,7 @@ def process(
     command: Sequence[str | Path], env: Mapping[str, str] | None = None
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     """A program and its log. Afterwards it is ended, with all that it has started."""
-    offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    offline = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     store = {name: os.environ[name] for name in ("CPU_BACKEND_CACHE_DIR", "CPU_BACKEND_CACHE_SIZE")}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         own_cpus = os.sched_getaffinity(0)

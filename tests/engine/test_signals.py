@@ -88,6 +88,7 @@ def test_a_stop_in_the_middle_of_a_step_fails_the_open_requests():
             list(stream)
         assert not isinstance(raised.value, openai.APIConnectionError), "the server gave no answer"
         assert_all_end([head, engine], deadline)
+        assert running.process.wait() == 0
 
 
 def _takes_sigterm(thread):

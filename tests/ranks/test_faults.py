@@ -40,6 +40,7 @@ def test_idle_ranks_rest_and_a_killed_one_stops_the_server(worded_model):
         with pytest.raises(openai.APIError):
             list(stream)
         assert_all_end(processes, deadline)
+        assert running.process.wait() != 0
     assert set(os.listdir("/dev/shm")) <= files
 
 

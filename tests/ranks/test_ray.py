@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from benchmarks import network
-from tests.engine.servers import process
+from tests.engine.servers import process, wait_for
 from tests.engine.support import Generation, errors, reference_logprobs
 from tests.models import small
 from tests.ranks.support import assert_all_end
@@ -21,6 +21,13 @@ pytestmark = pytest.mark.full
 
 PROGRAMS = Path(sys.executable).parent
 ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": secrets.token_hex(), "no_proxy": "*"}
+# Asks the cluster for its nodes, with no token.
+STRANGER = """
+import os, sys
+os.environ["RAY_AUTH_MODE"] = "disabled"
+from ray._raylet import GcsClient
+print(GcsClient(address=sys.argv[1]).get_all_node_info(timeout=20))
+"""
 # Runs on the head. It prints an answer, a line once a second request is under way, and its error.
 CLIENT = """
 import json, sys, time, openai
@@ -46,13 +53,6 @@ except openai.APIError:
 """
 
 
-def wait_for(text, running, log):
-    deadline = time.monotonic() + 600
-    while text not in log.read_text():
-        assert running.poll() is None and time.monotonic() < deadline, log.read_text()
-        time.sleep(0.5)
-
-
 def test_two_hosts_serve_a_model_and_stop_when_their_link_is_cut(worded_model, pytestconfig):
     if reason := network.obstacle():
         pytest.skip(reason)
@@ -67,6 +67,9 @@ def test_two_hosts_serve_a_model_and_stop_when_their_link_is_cut(worded_model, p
             flags += ["--include-dashboard=false"] * (host is head)
             nodes.append(start(host, "ray", "start", *flags, "--object-store-memory=100000000"))
             wait_for("Ray runtime started", *nodes[-1])
+        stranger = [sys.executable, "-c", STRANGER, f"{head.address}:6379"]
+        asked = subprocess.run(other.command("no_proxy=*", *stranger), capture_output=True)
+        assert b"AuthenticationError" in asked.stderr, asked
         flags = ["--distributed-executor-backend=ray", "--tensor-parallel-size=2"]
         serving, log = start(head, "vllm", "serve", worded_model, *flags, "--dtype=float32")
         wait_for("Application startup complete", serving, log)

@@ -1,16 +1,17 @@
 """Patches of the way in which vLLM starts its ranks and connects them."""
 
 import functools
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from cpu_backend.plugin.compat.patching import replaced
+from cpu_backend.plugin.compat.patching import override, replaced
 
 _QUEUE_CHUNK_BYTES, _QUEUE_CHUNKS = 256 << 10, 10
 QUEUE_BYTES = (_QUEUE_CHUNK_BYTES + 4096) * _QUEUE_CHUNKS
@@ -22,6 +23,8 @@ def install() -> None:
     _nameless_queues()
     _lock_within_the_process()
     _fork_workers()
+    _bind_stores_to_their_host()
+    _publish_events_on_loopback()
 
 
 def _modest_queues() -> None:
@@ -94,6 +97,30 @@ def _fork_workers() -> None:
     system_utils.cuda_is_in_bad_fork = lambda: False
 
 
+def _bind_stores_to_their_host() -> None:
+    """Replicas meet at a TCPStore whose host is loopback, but which listens on every interface."""
+    from vllm.distributed import utils
+
+    from cpu_backend.plugin.ranks import loopback
+
+    override(utils, "TCPStore", loopback.tcp_store)
+
+
+def _publish_events_on_loopback() -> None:
+    """vLLM's publisher of KV events listens on every interface or, given a host, connects to it."""
+    from vllm.distributed.kv_events import ZmqEventPublisher
+
+    from cpu_backend.plugin.server import kv_events
+
+    is_wildcard = ZmqEventPublisher._is_bind_endpoint
+
+    @functools.wraps(is_wildcard)
+    def listens(endpoint: str) -> bool:
+        return endpoint.startswith(kv_events.LOOPBACK) or is_wildcard(endpoint)
+
+    override(ZmqEventPublisher, "_is_bind_endpoint", staticmethod(listens))
+
+
 @contextmanager
 def ray_on_cpus(worker: type, reserve: Callable[[Any], None]) -> Iterator[None]:
     """Inside, vLLM's Ray executor starts `worker` actors on what `reserve(parallel_config)` got.
@@ -109,7 +136,22 @@ def ray_on_cpus(worker: type, reserve: Callable[[Any], None]) -> Iterator[None]:
         yield
 
 
-def one_gloo_connection() -> AbstractContextManager[None]:
+@contextmanager
+def connecting_ranks(parallel: Any, rendezvous: str) -> Iterator[None]:
+    """The scope in which a worker makes its process groups."""
+    from cpu_backend.plugin.ranks import loopback
+
+    with ExitStack() as scopes:
+        scopes.enter_context(_one_gloo_connection())
+        if loopback.on_one_host(parallel, rendezvous):
+            scopes.enter_context(loopback.gloo(parallel.world_size))
+            if not parallel.use_ray:  # Under Ray, the first rank has made its store already.
+                meeting = importlib.import_module("torch.distributed.rendezvous")
+                scopes.enter_context(replaced(meeting, "TCPStore", loopback.tcp_store))
+        yield
+
+
+def _one_gloo_connection() -> AbstractContextManager[None]:
     """Inside, the new process groups of a lone rank all use the connection of its world group.
 
     vLLM makes a dozen gloo groups even for one rank, and names their backend itself. Each has a

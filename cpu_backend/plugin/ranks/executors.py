@@ -1,14 +1,18 @@
 """What vLLM's executors need settled before they start any rank."""
 
+import importlib.metadata
 import shutil
 from collections.abc import Iterator
 
+from packaging.version import Version
 from vllm.config import VllmConfig
 
 from cpu_backend.host.units import format_bytes
 from cpu_backend.plugin.compat.ranks import QUEUE_BYTES
 
 _SHARED_MEMORY = "/dev/shm"
+# From this release on, RAY_AUTH_TOKEN alone guards every node. Older ones need RAY_AUTH_MODE too.
+_OLDEST_RAY = "2.61"
 
 
 def uses_ray(config: VllmConfig) -> bool:
@@ -38,6 +42,8 @@ def problems(config: VllmConfig) -> Iterator[str]:
             "cpu-backend places tensor and pipeline ranks with Ray, but not data-parallel "
             "replicas. Start one server for each, or use --data-parallel-size without Ray."
         )
+    if uses_ray(config):
+        yield from _ray_problems()
     if model.is_moe and (parallel.data_parallel_size > 1 or parallel.enable_expert_parallel):
         yield (
             "cpu-backend cannot spread experts over data-parallel or expert-parallel ranks. Use "
@@ -45,6 +51,16 @@ def problems(config: VllmConfig) -> Iterator[str]:
         )
     if parallel.distributed_executor_backend not in ("uni", None):
         yield from _shared_memory_problems(config)
+
+
+def _ray_problems() -> Iterator[str]:
+    """Ray itself requires one release throughout a cluster."""
+    version = importlib.metadata.version("ray")
+    if Version(version) < Version(_OLDEST_RAY):
+        yield (
+            f"Ray {version} may ignore RAY_AUTH_TOKEN, and then runs code for anyone who reaches "
+            f"it. Run `pip install 'ray>={_OLDEST_RAY}'` on every machine, and restart the cluster."
+        )
 
 
 def _shared_memory_problems(config: VllmConfig) -> Iterator[str]:

@@ -5,7 +5,9 @@ import signal
 from typing import Any
 
 import ray
+from ray._private import ray_constants, services
 from vllm.logger import init_logger
+from vllm.utils.network_utils import get_tcp_uri
 from vllm.v1.executor import ray_executor_v2
 
 from cpu_backend.errors import Refusal
@@ -13,6 +15,7 @@ from cpu_backend.host import settings
 from cpu_backend.host.cluster import spread
 from cpu_backend.plugin import notes
 from cpu_backend.plugin.compat.ranks import ray_on_cpus
+from cpu_backend.plugin.ranks import loopback
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -23,6 +26,13 @@ class RayWorker(ray_executor_v2.RayWorkerProc):
     def get_node_and_physical_gpu_ids(self) -> tuple[str, list[int]]:
         """vLLM hands each worker the lists of its whole node, joined: so, one id for each rank."""
         return ray.get_runtime_context().get_node_id(), [self._init_kwargs["rank"]]
+
+    def create_dist_init_method(self) -> str:
+        group = ray.util.placement_group_table(ray.util.get_current_placement_group())
+        if len(set(group["bundles_to_node_id"].values())) > 1:
+            return super().create_dist_init_method()
+        self._store = loopback.rendezvous_store(self._parallel_config.world_size)
+        return get_tcp_uri(self._store.host, self._store.port)
 
     def initialize_worker(self, *args: Any, assigned_physical_gpu_ids: list[int]) -> None:
         bundles = ray.util.get_current_placement_group().bundle_specs
@@ -49,7 +59,7 @@ def _reserve(parallel: Any) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if not ray.is_initialized():
         handler = signal.getsignal(signal.SIGTERM)
-        ray.init(runtime_env=parallel.ray_runtime_env)
+        _join_or_start(parallel.ray_runtime_env)
         if signal.getsignal(signal.SIGTERM) != handler:  # Ray's would skip the engine's shutdown.
             signal.signal(signal.SIGTERM, handler)
     group = parallel.placement_group or ray.util.get_current_placement_group()
@@ -61,6 +71,18 @@ def _reserve(parallel: Any) -> None:
             "rank(s). Give each rank one bundle, with as many CPUs as it should use."
         )
     parallel.placement_group = group
+
+
+def _join_or_start(runtime_env: Any) -> None:
+    """Where there is no cluster, Ray starts an instance that no other machine needs to reach."""
+    if services.get_ray_address_from_environment(None, None) not in (None, "local"):
+        ray.init(runtime_env=runtime_env)
+        return
+    # Ray replaces a loopback address that it is given, unless clusters are switched off. It has
+    # read the switch in this process already, and will read it again in those that it starts.
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray.init(runtime_env=runtime_env, include_dashboard=False)
 
 
 def _new_group(ranks: int) -> Any:

@@ -1,0 +1,113 @@
+"""The server's command line: closed defaults, and no option that is ignored without a word."""
+
+import argparse
+import json
+from typing import Any
+
+from vllm import envs
+from vllm.logger import configure_logging_from_args, init_logger
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import config_file
+from cpu_backend.plugin.server import kv_events
+
+logger = init_logger(f"vllm.{__name__}")
+
+LOOPBACK = "127.0.0.1"
+_KEY_MIDDLEWARE = "cpu_backend.plugin.server.auth.RequireKey"
+
+
+def set_defaults(parser: argparse.ArgumentParser) -> None:
+    flags = parser._option_string_actions
+    if "--enable-metrics" in flags and "--url" in flags:  # This is run-batch, where --host wins.
+        parser.set_defaults(url=LOOPBACK)
+    elif "--host" in flags:
+        parser.set_defaults(host=LOOPBACK)
+    if "--middleware" in flags:  # The user's own are appended to the default.
+        parser.set_defaults(middleware=[_KEY_MIDDLEWARE])
+
+
+def config_flags(parser: argparse.ArgumentParser, path: str) -> list[str]:
+    """The command line that the file of --config stands for."""
+    words = []
+    for flag, value in config_file.read(path).items():
+        if value is False:
+            words += _switch_off(parser, flag, path)
+        elif value is True:
+            words.append(flag)
+        elif isinstance(value, list):
+            words += [flag, *map(_word, value)] if value else []
+        else:
+            words += [flag, _word(value)]
+    return words
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)
+
+
+def _switch_off(parser: argparse.ArgumentParser, flag: str, path: str) -> list[str]:
+    actions, name = parser._option_string_actions, flag.removeprefix("--")
+    if f"--no-{name}" in actions:
+        return [f"--no-{name}"]
+    if "." in name:
+        return [flag, "false"]
+    action = actions.get(flag)
+    if action is None or action.nargs not in (0, argparse.OPTIONAL):
+        raise Refusal(
+            f"--config {path} sets {name} to false, but vLLM has no such switch. Correct its "
+            "name, or put the value in quotes if it is text."
+        )
+    if flag in getattr(action, "negative_option_strings", ()):
+        return [action.option_strings[0]]
+    return []  # A switch without an opposite is off unless it is given.
+
+
+def check_and_update(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Complete the parsed arguments of a command that listens."""
+    args.host = args.host or getattr(args, "url", None) or LOOPBACK
+    kv_events.default_to_loopback(args.kv_events_config)  # Before another process gets a copy.
+    keys = _keys(getattr(args, "api_key", None))
+    if hasattr(args, "api_key"):
+        args.api_key = keys or None
+    if keys and (getattr(args, "grpc", False) or "gRPC" in (parser.description or "")):
+        raise Refusal(
+            "vLLM's gRPC server checks no key, so it would answer anyone. Serve HTTP, or remove "
+            "--api-key and VLLM_API_KEY and guard the port by other means."
+        )
+    if envs.VLLM_USE_RUST_FRONTEND and hasattr(args, "api_key"):
+        raise Refusal(
+            "vLLM's Rust frontend would bypass cpu-backend's checks of keys and requests. Unset "
+            "VLLM_USE_RUST_FRONTEND."
+        )
+    if getattr(args, "data_parallel_multi_port_external_lb", False):
+        raise Refusal(
+            "--data-parallel-multi-port-external-lb spreads experts over replicas, which "
+            "cpu-backend cannot do. For a port to each replica, use `cpu-backend serve --per-node`."
+        )
+
+
+def _keys(given: list[str | None] | None) -> list[str]:
+    """HTTP drops the white space around a header, so a key that kept it could never match."""
+    if not given:
+        key = (envs.VLLM_API_KEY or "").strip()
+        return [key] if key else []
+    keys = [(key or "").strip() for key in given]
+    if not all(keys):
+        raise Refusal(
+            "--api-key is empty, on the command line or in the file of --config, which would "
+            "leave the server open. Give a key, or remove the option."
+        )
+    return keys
+
+
+def log_host(args: argparse.Namespace) -> None:
+    elsewhere = getattr(args, "uds", None) or getattr(args, "headless", False)
+    if args.host == LOOPBACK and not elsewhere and getattr(args, "enable_metrics", True):
+        configure_logging_from_args(args)  # The command would do this next.
+        logger.info(
+            "Listening on %s, which only this machine or container reaches. To open the port, "
+            "pass --host 0.0.0.0%s.",
+            LOOPBACK,
+            ", and guard it with --api-key" if hasattr(args, "api_key") else "",
+        )
