@@ -8,6 +8,8 @@ from vllm.logger import init_logger
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import pages
+from cpu_backend.plugin.ranks.agreement import on_all_ranks
+from cpu_backend.plugin.reload_check import ServedConfiguration
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -21,8 +23,13 @@ class Sleeper:
         self._worker = worker
         self._asleep: set[str] = set()
         self._loaded = True
+        self._configuration = ServedConfiguration(worker.model_config)
         self.cache_is_empty = False
         """Whether no step has run since the KV cache was freed."""
+
+    @property
+    def has_weights(self) -> bool:
+        return self._loaded and WEIGHTS not in self._asleep
 
     def sleep(self, level: int) -> None:
         if WEIGHTS in self._asleep:
@@ -54,7 +61,8 @@ class Sleeper:
             logger.warning("Cannot wake %s when %s is asleep. Nothing changes.", tags, asleep)
             return
         sleeping = self._worker.all_weights() if WEIGHTS in waking and self._loaded else []
-        if not all(weights.wake() for weights in sleeping):
+        # A reload takes all ranks, even if the files of only one were damaged.
+        if not all(on_all_ranks(lambda: all(weights.wake() for weights in sleeping))):
             self._unload()
         # The KV cache takes pages as it is used. Requests may follow at once, so weights that
         # nobody has reloaded are loaded now.
@@ -74,6 +82,7 @@ class Sleeper:
                 "The KV cache holds what the present weights computed, so they cannot be replaced "
                 "now. Call sleep(level=2) first."
             )
+        on_all_ranks(lambda: self._configuration.require_same(path))
         self._unload()
         self._worker.rebuild_model(path)
         self._loaded = True

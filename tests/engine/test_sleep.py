@@ -1,6 +1,7 @@
 """Sleep and wake, through `vllm.LLM`."""
 
 import ctypes
+import json
 import mmap
 import shutil
 import tempfile
@@ -108,6 +109,35 @@ def test_level_2_reloads_other_weights(model, tmp_path, by_path):
         assert run.worker.model_runner.replays
     assert after != before
     assert errors(after, reference_logprobs(other, after)).max() < 1e-3
+
+
+def test_a_checkpoint_with_another_configuration_is_refused(tmp_path):
+    model = tiny_model(tmp_path / "model", "llama")
+    own = json.loads((file := Path(model, "config.json")).read_text())
+    other = shutil.copytree(model, tmp_path / "other")
+    rope = {"rope_parameters": own["rope_parameters"] | {"rope_theta": 50.0}}
+    with start(model, tmp_path) as run:
+        llm, expected = run.llm, run.answer()
+        llm.sleep(1)
+        llm.wake_up()
+        held = run.worker.weights
+        for key, change in (("rope_theta", rope), ("rms_norm_eps", {"rms_norm_eps": 0.1})):
+            (other / "config.json").write_text(json.dumps(own | change))
+            with pytest.raises(Refusal, match=f"{key} is"):
+                llm.collective_rpc("reload_weights", kwargs={"weights_path": str(other)})
+        file.write_text(json.dumps(own | rope))
+        with pytest.raises(Refusal, match=r"rope_theta is 50\.0, not 10000\.0"):
+            llm.collective_rpc("reload_weights")
+        assert run.answer() == expected and run.worker.weights is held
+
+        llm.sleep(2)
+        with pytest.raises(Refusal, match="rope_theta is"):
+            llm.wake_up()
+        assert llm.llm_engine.is_sleeping()
+        trained = {"use_cache": False, "transformers_version": "4.0", "attention_dropout": 0.1}
+        file.write_text(json.dumps(own | trained))
+        llm.wake_up()
+        assert run.answer() == expected
 
 
 def test_a_reload_does_not_repeat_the_random_numbers(model, tmp_path):

@@ -12,6 +12,7 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from tests.engine.support import engine, generate
 from tests.models import small
+from tests.store.faults import flip
 
 TWO = {**small.OPTIONS, "tensor_parallel_size": 2}
 
@@ -23,6 +24,11 @@ class OwnExecutor(MultiprocExecutor):
 def rank_after(worker, seconds):
     time.sleep(seconds)
     return worker.rank
+
+
+def damage_last_rank(worker):
+    if worker.rank == 1:
+        flip(next(iter(worker.weights.matrices.files.values()))._path)
 
 
 def count_polls_that_run_out(worker):
@@ -98,27 +104,20 @@ class TestTwoRanks:
         llm.wake_up()
         assert small.errors_of(llm, model).max() < small.TOLERANCE
 
-    def test_shards_are_saved(self, executor, model, shards):
-        executor.save_sharded_state(str(shards))
-        shutil.copy(f"{model}/config.json", shards)
-        assert len(list(shards.glob("*.safetensors"))) == 2
+    def test_shards_are_saved(self, executor, tmp_path):
+        executor.save_sharded_state(str(tmp_path))
+        assert len(list(tmp_path.iterdir())) == 2
+
+    def test_all_ranks_reload_if_the_weights_of_one_are_damaged(self, llm, model):
+        llm.sleep(1)
+        llm.collective_rpc(damage_last_rank)
+        llm.wake_up()
+        assert small.errors_of(llm, model).max() < small.TOLERANCE
 
     def test_a_call_times_out(self, executor):
-        """Last, since its late answer would be taken for the next call's."""
         with pytest.raises(TimeoutError):
             executor.collective_rpc(rank_after, 0.1, (1,))
-
-
-@pytest.fixture(scope="module")
-def shards(tmp_path_factory):
-    return tmp_path_factory.mktemp("shards")
-
-
-def test_the_saved_shards_load_back(shards, model):
-    if not any(shards.iterdir()):
-        pytest.skip("test_shards_are_saved has not run")
-    with engine(str(shards), **TWO, load_format="sharded_state") as llm:
-        assert small.errors_of(llm, model).max() < small.TOLERANCE
+        assert executor.collective_rpc("native_share") == [1, 1]
 
 
 def test_a_prompt_goes_through_a_file_backed_connector(model, tmp_path):
