@@ -84,11 +84,11 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         """Whether a step takes nothing but token ids, and gives nothing but the next ones."""
 
     def load_lora_model(self, model: Any, config: VllmConfig, device: torch.device) -> Any:
-        from cpu_backend.plugin.lora import CheckedAdapters
+        from cpu_backend.plugin.lora.slots import AdapterSlots
 
         if not supports_lora(model):
             raise Refusal(f"vLLM has no LoRA for {type(model).__name__}. Remove --enable-lora.")
-        self.lora_manager = CheckedAdapters(config, device, model.embedding_modules)
+        self.lora_manager = AdapterSlots(config, device, model.embedding_modules)
         return self.lora_manager.create_lora_manager(model, config)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:

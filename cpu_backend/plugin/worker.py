@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_world_group
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -21,8 +22,10 @@ from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
 from cpu_backend.plugin.compat.ranks import connecting_ranks
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
+from cpu_backend.plugin.lora.registry import AdapterRegistry
 from cpu_backend.plugin.model_runner import CPUModelRunner
 from cpu_backend.plugin.ranks import communicator
+from cpu_backend.plugin.ranks.agreement import on_all_ranks
 from cpu_backend.plugin.ranks.lifeline import Lifeline
 from cpu_backend.plugin.sleep import Sleeper
 from cpu_backend.plugin.speculation.draft_model import DraftModel
@@ -70,6 +73,7 @@ class CPUWorker(Worker):
         self.resources.bind()
         self._shelf = Shelf(self.resources.rank.cpus)
         self._sleeper = Sleeper(self)
+        self._adapters = AdapterRegistry(self.model_runner, lambda: self._sleeper.has_weights)
 
     @inert_accelerator()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -82,6 +86,8 @@ class CPUWorker(Worker):
             layers.refusing_gpu_kernels(),
         ):
             super().load_model(load_dummy_weights=load_dummy_weights)
+        if self.lora_config:
+            self.model_runner.lora_manager.versions = self._adapters.versions
         if footprint.draft_model(self.vllm_config) and self.model_runner.draft_model is None:
             nodes = self.resources.rank.memory_nodes
             self.model_runner.draft_model = DraftModel(self.vllm_config, self._shelf, nodes)
@@ -148,6 +154,23 @@ class CPUWorker(Worker):
     def execute_dummy_batch(self) -> None:
         super().execute_dummy_batch()
 
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        self._adapters.add(lora_request, reread=lora_request.load_inplace)
+        return True
+
+    def admit_lora(self, lora_request: LoRARequest, in_use: set[int]) -> LoRARequest:
+        return self._adapters.admit(lora_request, in_use)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self._adapters.pin(lora_id)
+        return True
+
+    def list_loras(self) -> set[int]:
+        return self._adapters.ids()
+
     def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
         with sharded.unpacked(self.get_model()):
             super().save_sharded_state(*args, **kwargs)
@@ -211,7 +234,7 @@ class CPUWorker(Worker):
         self.model_config.model = path or previous
         self.compilation_config.static_forward_context.clear()
         try:
-            self.load_model()
+            on_all_ranks(self.load_model)  # Or else the others would wait in the warm-up.
         except BaseException:
             self.model_config.model = previous
             raise

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
-from vllm import EngineArgs, SamplingParams
+from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
 
 from cpu_backend.plugin import lora
 from tests.engine.support import engine
 from tests.models import small
+from tests.models.adapters import edit, errors_of, make_adapter
 
 TARGETS = {
     1: ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
@@ -17,20 +16,7 @@ TARGETS = {
     3: ["q_proj", "lm_head", "embed_tokens"],
 }
 OPTIONS = {**small.OPTIONS, "enable_lora": True, "max_loras": 3, "max_cpu_loras": 3}
-# vLLM 0.34 always adapts the head. 0.35 does so on request, and then scores no prompts.
-SCORES_PROMPTS = not hasattr(EngineArgs, "enable_lora_embedding_modules")
-OPTIONS |= {} if SCORES_PROMPTS else {"enable_lora_embedding_modules": True}
-
-
-def make_adapter(base, folder, number, targets):
-    torch.manual_seed(number)
-    config = LoraConfig(r=4 * number, lora_alpha=8, target_modules=targets)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    for name, parameter in model.named_parameters():
-        if "lora_" in name:
-            parameter.data.normal_(0, 0.1)
-    model.save_pretrained(folder, save_embedding_layers=False)
-    return LoRARequest(folder.name, number, str(folder))
+OPTIONS |= {"enable_lora_embedding_modules": True}
 
 
 @pytest.fixture(scope="module")
@@ -42,25 +28,6 @@ def base(tmp_path_factory):
 def adapters(base, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     return [make_adapter(base, folder / f"a{n}", n, names) for n, names in TARGETS.items()]
-
-
-def errors_of(llm, base, adapters):
-    """Of one batch with each adapter and with none."""
-    prompts = [{"prompt_token_ids": small.PROMPTS[n % 3]} for n in range(1, len(adapters) + 2)]
-    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
-    params.prompt_logprobs = 0 if SCORES_PROMPTS else None
-    requests, errors = [*adapters, None], []
-    results = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
-    for request, result in zip(requests, results, strict=True):
-        model = AutoModelForCausalLM.from_pretrained(base)
-        model = PeftModel.from_pretrained(model, request.lora_path) if request else model
-        ids = [*result.prompt_token_ids, *result.outputs[0].token_ids]
-        ours = [*(result.prompt_logprobs or [])[1:], *result.outputs[0].logprobs]
-        with torch.inference_mode():
-            theirs = model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
-        for step, row in zip(ours, theirs[-len(ours) :], strict=True):
-            errors += [each.logprob - row[token] for token, each in step.items()]
-    return torch.stack(errors).abs()
 
 
 class TestOneEngine:
@@ -89,6 +56,23 @@ class TestOneEngine:
             errors_of(llm, base, [LoRARequest("misfit", 9, misfit.lora_path)])
         assert errors_of(llm, base, adapters[:1]).max() < small.TOLERANCE
 
+    def test_whole_tables_pass_if_they_are_the_models_own(self, llm, base, tmp_path):
+        whole = make_adapter(base, tmp_path / "whole", 11, TARGETS[3], save_tables=True)
+        assert errors_of(llm, base, [whole]).max() < small.TOLERANCE
+        edit(whole, lambda t: t["base_model.model.lm_head.base_layer.weight"][7].neg_())
+        with pytest.raises(ValueError, match="replaces lm_head whole"):
+            llm.llm_engine.add_lora(LoRARequest("changed", 12, whole.lora_path))
+
+    @pytest.mark.parametrize("vocabulary", [500, 600])
+    @pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+    def test_another_vocabulary_is_refused_each_time(self, llm, base, tmp_path, layer, vocabulary):
+        other = small.small_model(tmp_path / "other", "qwen3", vocab_size=vocabulary)
+        misfit = make_adapter(other, tmp_path / "misfit", 13, [layer])
+        for _ in range(2):
+            with pytest.raises(ValueError, match=f"made for another model.*{vocabulary}"):
+                errors_of(llm, base, [misfit])
+        assert errors_of(llm, base, []).max() < small.TOLERANCE
+
     def test_eager_steps_match_and_not_with_a_broken_op(self, llm, base, adapters, monkeypatch):
         llm.collective_rpc(lambda worker: worker.model_runner.forget_recording())
         assert errors_of(llm, base, adapters).max() < small.TOLERANCE
@@ -99,10 +83,49 @@ class TestOneEngine:
         assert errors_of(llm, base, adapters).max() > 10 * small.TOLERANCE
 
 
+def test_grouped_products():
+    wrapper = lora.Adapters(8, 8, "cpu")
+    wrapper.update_metadata(LoRAMapping((7, 0, 5), (7, 0, 5)), [5, 7], 3, 100)
+    x, y = torch.randn(3, 4, 20), torch.randn(3, 4, 12)
+    a, b = torch.randn(2, 4, 20, 8).mT, torch.randn(2, 1, 12, 8).expand(-1, 4, -1, -1)
+    change = torch.einsum("tgi,tgri,tgor->tgo", x, a[[1, 0, 0]], b[[1, 0, 0]])
+    expected = y + change * torch.tensor([1, 0, 1])[:, None, None]
+    wrapper.add_lora_grouped_linear(y, x, a, b)
+    torch.testing.assert_close(y, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_layer_that_the_checkpoint_holds_fused(tmp_path):
+    base = small.small_model(tmp_path / "base", "phi3")
+    fused = make_adapter(base, tmp_path / "fused", 1, ["qkv_proj", "gate_up_proj"])
+    with engine(base, **small.OPTIONS, enable_lora=True) as llm:
+        assert errors_of(llm, base, [fused]).max() < small.TOLERANCE
+
+
+@pytest.mark.full
+def test_a_tied_head(tmp_path):
+    base = small.small_model(tmp_path / "base", "llama", tie_word_embeddings=True)
+    apart = make_adapter(base, tmp_path / "apart", 1, TARGETS[3], save_tables=True)
+    tied = make_adapter(base, tmp_path / "tied", 2, ["embed_tokens"], ensure_weight_tying=True)
+    with engine(base, **OPTIONS) as llm:
+        assert errors_of(llm, base, [apart, tied]).max() < small.TOLERANCE
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("options", "limit"), [({"quantization": "cpu_int8"}, 0.1), ({"tensor_parallel_size": 2}, 1e-3)]
+    ("options", "limit"),
+    [
+        ({"quantization": "cpu_int8"}, 0.1),
+        ({"tensor_parallel_size": 2}, 1e-3),
+        ({"pipeline_parallel_size": 2}, 1e-3),
+    ],
 )
-def test_over_a_quantized_or_sharded_base(base, adapters, options, limit):
+def test_over_a_quantized_or_sharded_base(base, adapters, tmp_path, options, limit):
+    deep = small.small_model(tmp_path / "deep", "qwen3", num_hidden_layers=3)
+    wide = small.small_model(tmp_path / "wide", "qwen3", vocab_size=600)
+    whole = make_adapter(base, tmp_path / "whole", 4, TARGETS[3], save_tables=True)
     with engine(base, **OPTIONS, **options) as llm:
-        assert errors_of(llm, base, adapters).mean() < limit
+        for other, layer, message in ((deep, "q_proj", "layers.2"), (wide, "lm_head", "600")):
+            with pytest.raises((ValueError, RuntimeError), match=f"The adapter misfit.*{message}"):
+                llm.llm_engine.add_lora(make_adapter(other, tmp_path / "misfit", 9, [layer]))
+        assert llm.llm_engine.list_loras() == set()
+        assert errors_of(llm, base, [*adapters, whole]).mean() < limit

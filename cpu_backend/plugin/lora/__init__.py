@@ -1,4 +1,4 @@
-"""LoRA adapters on our kernel. vLLM loads them, keeps them in slots and maps tokens to slots."""
+"""LoRA adapters on our kernel. vLLM keeps them in slots, and maps tokens to slots."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
-from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
-from vllm.model_executor.layers.linear import LinearBase
 
 from cpu_backend.kernels.adapters import adapt
+from cpu_backend.kernels.registration import with_unit_stride
 
 Stacks = Sequence[torch.Tensor]
 """For each slice of a fused layer, a tensor [slots, 1, outputs, inputs]."""
@@ -77,6 +76,16 @@ class Adapters(PunicaWrapperBase):
         self.add_shrink(narrow, x, shrinking, scale)
         self.add_expand(y, narrow, expanding, output_slices)
 
+    def add_lora_grouped_linear(
+        self, y: torch.Tensor, x: torch.Tensor, shrinking: torch.Tensor, expanding: torch.Tensor
+    ) -> None:
+        """Each group, which is the second axis of all four tensors, has matrices of its own."""
+        slots = self._token_lora_indices[: len(x)]
+        narrow = x.new_empty((len(x), shrinking.shape[2]), dtype=torch.float32)
+        for group in range(x.shape[1]):
+            adapt(narrow, x[:, group], slots, with_unit_stride(shrinking[:, group]), False)
+            adapt(y[:, group], narrow, slots, with_unit_stride(expanding[:, group]), True)
+
     def add_lora_logits(
         self,
         y: torch.Tensor,
@@ -99,42 +108,3 @@ class Adapters(PunicaWrapperBase):
         own = y.new_empty(y.shape, dtype=torch.float32)
         adapt(own, x, self.sampler_indices, weights[:, 0], False)
         y.copy_(self._select_full_linear_output(y, own, *bias_and_presence))
-
-
-class CheckedAdapters(LRUCacheWorkerLoRAManager):
-    """Refuses an adapter of another model. vLLM would pad a smaller one and serve it."""
-
-    def _load_adapter(self, lora_request: Any) -> Any:
-        adapter = super()._load_adapter(lora_request)
-        shapes = dict(self._layer_shapes())
-        for name, weights in adapter.loras.items():
-            given = (weights.lora_b.shape[0], weights.lora_a.shape[-1])
-            if shapes.get(name, given) != given:
-                raise ValueError(
-                    f"The adapter {lora_request.lora_name} was made for another model: its {name} "
-                    f"is {list(given)}, and this model's is {list(shapes[name])}. Serve the base "
-                    "model that its adapter_config.json names."
-                )
-        return adapter
-
-    def _layer_shapes(self) -> Iterator[tuple[str, tuple[int, int]]]:
-        """Outputs and inputs of each linear layer over all ranks, by its name in an adapter."""
-        manager = self._adapter_manager
-        for name, module in manager.modules.items():
-            layer = module.base_layer
-            if not isinstance(layer, LinearBase):
-                continue
-            parts = manager.packed_modules.get(name, [name])
-            outputs = _whole_outputs(layer)
-            if len(parts) != len(outputs):
-                parts, outputs = [name], [sum(outputs)]
-            for part, size in zip(parts, outputs, strict=True):
-                yield part, (size, layer.input_size)
-
-
-def _whole_outputs(layer: Any) -> list[int]:
-    """Without the copies of KV heads that ranks may hold."""
-    if not hasattr(layer, "total_num_kv_heads"):
-        return list(getattr(layer, "output_sizes", [layer.output_size]))
-    kv_heads, size = layer.total_num_kv_heads, layer.head_size
-    return [layer.total_num_heads * size, kv_heads * size, kv_heads * layer.v_head_size]
