@@ -17,9 +17,10 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import limits
-from cpu_backend.plugin import compilation, footprint, layers, leftovers, resources, sharded
+from cpu_backend.plugin import compilation, footprint, layers, leftovers, resources
 from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
 from cpu_backend.plugin.compat.ranks import connecting_ranks
+from cpu_backend.plugin.compat.shards import reading_shards_with
 from cpu_backend.plugin.inert import inert_accelerator
 from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.lora.registry import AdapterRegistry
@@ -27,6 +28,8 @@ from cpu_backend.plugin.model_runner import CPUModelRunner
 from cpu_backend.plugin.ranks import communicator
 from cpu_backend.plugin.ranks.agreement import on_all_ranks
 from cpu_backend.plugin.ranks.lifeline import Lifeline
+from cpu_backend.plugin.shards.loading import load_shards
+from cpu_backend.plugin.shards.saving import save_shards
 from cpu_backend.plugin.sleep import Sleeper
 from cpu_backend.plugin.speculation.draft_model import DraftModel
 from cpu_backend.plugin.stored.programs import StoredPrograms
@@ -84,6 +87,7 @@ class CPUWorker(Worker):
             self.weights.loading(self.get_model),
             layers.on_our_kernels(self.vllm_config),
             layers.refusing_gpu_kernels(),
+            reading_shards_with(load_shards),
         ):
             super().load_model(load_dummy_weights=load_dummy_weights)
         if self.lora_config:
@@ -171,9 +175,15 @@ class CPUWorker(Worker):
     def list_loras(self) -> set[int]:
         return self._adapters.ids()
 
-    def save_sharded_state(self, *args: Any, **kwargs: Any) -> None:
-        with sharded.unpacked(self.get_model()):
-            super().save_sharded_state(*args, **kwargs)
+    def save_sharded_state(
+        self, path: str, pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        if not self._sleeper.has_weights:
+            raise Refusal(
+                "The weights are asleep or discarded, so there is nothing to save. Call wake_up() "
+                "first."
+            )
+        save_shards(self.get_model(), self.vllm_config, path, pattern, max_size)
 
     def shutdown(self) -> None:
         if self._lifeline is not None:

@@ -1,0 +1,1 @@
+"""Sharded checkpoints: each rank's own weights, saved whole and checked as they load."""
