@@ -42,14 +42,19 @@ def _rounded(weight: torch.Tensor, config: dict[str, Any]) -> tuple[Any, Any, An
 
 
 def _gptq(config: dict[str, Any], weight: torch.Tensor) -> Quantized:
-    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+    from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
 
+    packing = config.get("packing_format", "auto_round:auto_gptq")
+    layer_class = dynamic_import_quant_linear_for_packing(
+        packing, config["bits"], config["group_size"], config["sym"]
+    )
     (outputs, inputs), order = weight.shape, torch.arange(weight.shape[1])
     if config["desc_act"]:  # The order is one of inputs, so layers that share theirs share it.
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))
     rounded, scales, zeros = _rounded(weight[:, order], config)
     sizes = (config["bits"], config["group_size"], inputs, outputs)
-    layer, spare = QuantLinear(*sizes, False, g_idx=True), QuantLinear(*sizes, False)
+    layer, spare = layer_class(*sizes, False, g_idx=True), layer_class(*sizes, False)
+    layer.device = "cpu"
     layer.pack(_linear(rounded), scales, zeros, device="cpu")
     if config["desc_act"]:  # The packer knows no order, so it packs the codes again on a unit grid.
         codes = (rounded / scales[:, layer.g_idx] + zeros[:, layer.g_idx])[:, order.argsort()]
@@ -111,9 +116,12 @@ def _compressed(preset: str, weight: torch.Tensor) -> Quantized:
 
 
 def _scheme(name: str) -> tuple[Callable[[torch.Tensor], Quantized], dict[str, Any]]:
-    """`gptq-4-128`, perhaps `-sym` or `-ordered`; `awq-4-128`; or a compressed-tensors preset."""
+    """`gptq-4-128`, perhaps `-sym` or `-ordered`; `awq-4-128`; or a compressed-tensors preset.
+
+    One of auto-round's packing formats, such as `auto_round:gptqmodel`, may stand for `gptq`.
+    """
     method, *words = name.split("-")
-    if method not in ("gptq", "awq"):
+    if not method.startswith(("gptq", "awq", "auto_round")):
         described = _compress(name, torch.ones(128, 128))[1].quantization_config
         return partial(_compressed, name), described.model_dump(mode="json")
     config: dict[str, Any] = {"quant_method": method, "bits": int(words[0])}
@@ -121,6 +129,8 @@ def _scheme(name: str) -> tuple[Callable[[torch.Tensor], Quantized], dict[str, A
     if method == "awq":
         return partial(_awq, config), config | {"version": "gemm", "zero_point": True}
     config |= {"sym": "sym" in words, "desc_act": "ordered" in words}
+    if method != "gptq":
+        config |= {"quant_method": "auto-round", "packing_format": method}
     return partial(_gptq, config), config
 
 

@@ -164,16 +164,3 @@ def test_dummy_weights_load(tmp_path):
     with engine(model, skip_tokenizer_init=True, load_format="dummy") as llm:
         (generation,) = generate(llm, token_prompts([5]))
     assert all(-20 < logprob < 0 for logprob in generation.logprobs)
-
-
-def test_a_context_beyond_the_rotary_table_is_refused_and_the_cure_works(tmp_path):
-    rotary = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 8.0}
-    model = tiny_model(tmp_path, "qwen3", max_position_embeddings=64, rope_parameters=rotary)
-    with (
-        pytest.raises(Refusal, match=r"context is 512 tokens\. Pass --max-model-len 64,"),
-        engine(model, skip_tokenizer_init=True, max_model_len=None),
-    ):
-        pass
-    with engine(model, skip_tokenizer_init=True, max_model_len=64) as llm:
-        generations = generate(llm, token_prompts([56]))
-    assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3

@@ -107,6 +107,7 @@ _ENTRY = entry.Entry({"a": 1}, {"name": entry.Artifact("0" * 64, 12)})
 _WEIGHTS = {"type": "int", "num_bits": 4, "group_size": 128, "block_structure": [128, 128]}
 _CONFIGS = [
     {"quant_method": "gptq", "bits": 4, "group_size": 128, "dynamic": {"a": {"bits": 8}}},
+    {"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round", "rotation": None},
     {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": _WEIGHTS}}},
 ]

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,9 @@ SCHEMES = {
     "gptq-4-64-ordered": "grid4/64/256",
     "gptq-8-row": "grid8/256/0",
     "gptq-8-128-sym-ordered": "grid8/128/256",
+    "auto_round:gptqmodel-4-32": "grid4/32/0",
+    "auto_round:auto_gptq-4-32": "grid4/32/0",
+    "auto_round-4-32": "grid4/32/0",
     "awq-4-128": "grid4/128/0",
     "W4A16": "grid4/128/0",
     "W4A16_ASYM": "grid4/128/0",
@@ -160,6 +164,51 @@ def edited(folder, name, target, edit):
     return str(target)
 
 
+@pytest.mark.parametrize(
+    "by", ["row", *(pytest.param(by, marks=full) for by in ("tensor", "block"))]
+)
+def test_fp8_scales_may_be_divisors(dense, tmp_path, by):
+    """GPTQModel stores the factor that took a band's largest weight to 448."""
+
+    def quantize(tensors, undo):
+        for key in [key for key in tensors if key.endswith("proj.weight")]:
+            weight = tensors[key].float()
+            band = {"row": (1, weight.shape[1]), "tensor": weight.shape, "block": (64, 64)}[by]
+            factors = 448 / torch.nn.functional.max_pool2d(weight.abs()[None], list(band))[0]
+            spread = torch.kron(factors, torch.ones(*band))
+            codes = (weight * spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+            tensors[key] = codes.float() / spread if undo else codes
+            if not undo:
+                tensors[f"{key}_scale_inv"] = factors.squeeze()
+
+    plain = edited(dense, "source", tmp_path / "plain", partial(quantize, undo=True))
+    model = edited(dense, "source", tmp_path / "model", partial(quantize, undo=False))
+    scheme = {
+        "quant_method": "fp8",
+        "method": "fp8",
+        "bits": 8,
+        "group_size": -1,
+        "lm_head": False,
+        **dict.fromkeys(("format", "checkpoint_format"), "float8_e4m3fn"),
+        "weight_scale_method": by,
+        "weight_scale_semantics": "inverse",
+        "pack_dtype": "int32",
+        "weight_block_size": [64, 64] if by == "block" else None,
+    }
+    file = Path(model, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": scheme}))
+    with engine(model, **OPTIONS) as llm:
+        assert divergence(llm, plain) < MOST_KL
+
+
+@pytest.mark.parametrize("part", ["pre_quant_scale", "bias"])
+def test_a_part_that_is_not_read_is_refused(dense, tmp_path, part):
+    name = f"model.layers.0.mlp.down_proj.{part}"
+    model = edited(dense, "awq-4-128", tmp_path / "m", lambda t: t.update({name: torch.ones(256)}))
+    with pytest.raises(Refusal, match=name), engine(model, **OPTIONS):
+        pass
+
+
 @full
 def test_a_fused_layer_may_be_quantized_in_part(dense, tmp_path):
     layer, plain = "model.layers.0.self_attn.k_proj.", dense / "W4A16.plain"
@@ -181,8 +230,9 @@ def test_a_fused_layer_may_be_quantized_in_part(dense, tmp_path):
         (lambda parts: parts["a.scales"].fill_(torch.inf), "not all finite"),
         (lambda parts: parts["a.g_idx"].fill_(99), "out of bounds"),
         (lambda parts: parts.update({"a.qzeros": parts["a.qzeros"][:, :5]}), "neither 4 nor 8"),
+        (lambda parts: parts.update({"a.weight_scale": torch.ones(1)}), "also has weight_scale"),
     ],
-    ids=["no scales", "infinite scales", "bad groups", "bad width"],
+    ids=["no scales", "infinite scales", "bad groups", "bad width", "foreign part"],
 )
 def test_a_damaged_layer_is_refused(dense, edit, message):
     tensors, layer = load_file(dense / "gptq-4-32/model.safetensors"), "model.layers.0.mlp.up_proj"

@@ -11,7 +11,7 @@ from vllm.config import VllmConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin import quantization
-from cpu_backend.plugin.compat.loading import on_model_created
+from cpu_backend.plugin.compat.loading import choosing_files, on_model_created
 from cpu_backend.plugin.layers import (
     activations,
     encoders,
@@ -23,7 +23,9 @@ from cpu_backend.plugin.layers import (
     rotary,
 )
 from cpu_backend.plugin.layers.packing import Packer, require_finite
-from cpu_backend.plugin.published import reading
+from cpu_backend.plugin.loader import token_head
+from cpu_backend.plugin.loader.accounting import Ledger
+from cpu_backend.plugin.rope.context import require_positions
 
 
 @contextmanager
@@ -32,25 +34,29 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
     activations.register()
     experts.register()
     models: list[torch.nn.Module] = []
+    ledgers: list[Ledger] = []
     packer = Packer(quantization.weight_bits(config.model_config.quantization), config.load_config)
 
     def prepare(model: torch.nn.Module) -> None:
         models.append(model)
         for module in model.modules():
             recurrent.require_supported(module)
-            rotary.require_positions(module, config.model_config.max_model_len)
+            require_positions(module, config.model_config.max_model_len)
         packer.adopt(model)
-        if scheme := quantization.published_scheme(config.model_config):
-            reading.attach(model, scheme, config.model_config)
+        token_head.token_ids(config.model_config)  # Refuses a token that the tokenizer lacks.
+        scheme = quantization.published_scheme(config.model_config)
+        ledgers.append(Ledger(model, config.model_config, scheme))
 
     try:
-        with closing(packer), on_model_created(prepare):
+        with closing(packer), on_model_created(prepare), choosing_files(config.model_config):
             yield
     except SafetensorError as error:
         raise Refusal(
             f"A file of {config.model_config.model} is cut short or damaged ({error}). Download or "
             "export the checkpoint again."
         ) from error
+    for ledger in ledgers:
+        ledger.settle()
     for model in models:
         for name, parameter in model.named_parameters():
             require_finite(name, parameter)

@@ -16,6 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader.reload.meta import CopyCounter
 from vllm.model_executor.model_loader.weight_utils import enable_tqdm
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import coded, linear, pages
@@ -56,6 +57,8 @@ class Packer:
         absorbed = {each.kv_b_proj for each in model.modules() if isinstance(each, MLAAttention)}
         layer: Any
         for name, layer in model.named_modules():
+            if isinstance(layer, StageMissingLayer):
+                continue  # It answers for a layer that has no memory, such as an embedder's head.
             method = getattr(layer, "quant_method", None)
             if type(method) is UnquantizedLinearMethod:
                 if layer.weight.ndim != 2 or layer in absorbed:

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
     MRotaryEmbedding,
@@ -12,26 +11,8 @@ from vllm.model_executor.layers.rotary_embedding import (
 )
 from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 
-from cpu_backend.errors import Refusal
 from cpu_backend.kernels import rotary
 from cpu_backend.plugin.layers.binding import computes_like, replace_forward
-
-
-def require_positions(module: torch.nn.Module, max_model_len: int) -> None:
-    """Refuse an attention block whose table ends before the context does.
-
-    vLLM allows that, by default for dynamic scaling, and a long request would end the engine.
-    """
-    parts = list(module.children())
-    if not any(isinstance(part, AttentionLayerBase) for part in parts):
-        return  # A vision tower's positions are not those of tokens.
-    for table in (part.cos_sin_cache for part in parts if isinstance(part, RotaryEmbedding)):
-        if len(table) < max_model_len:
-            raise Refusal(
-                f"vLLM's rotary embedding for this model ends at {len(table)} positions, but the "
-                f"context is {max_model_len} tokens. Pass --max-model-len {len(table)}, or try "
-                "--model-impl transformers."
-            )
 
 
 def bind(module: Any) -> None:

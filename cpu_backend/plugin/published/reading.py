@@ -18,19 +18,20 @@ _CODES = ("qweight", "weight_packed", "weight")
 _BESIDE = ("qzeros", "scales", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point")
 _SCALES = ("weight_scale", "weight_scale_inv")
 # Our kernels choose the scales of activations and of the KV cache as they run.
-_UNUSED = tuple(
+RUN_TIME_SCALES = tuple(
     f".{subject}_{number}"
-    for subject in ("input", "output", "q", "k", "v", "kv")
+    for subject in ("activation", "input", "output", "q", "k", "v", "kv")
     for number in ("scale", "zero_point")
 )
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def attach(model: Any, scheme: Scheme, config: Any) -> None:
-    """From now on, the model's own loader gets plain weights."""
+def as_plain_for(
+    config: Any, weights: Iterable[tuple[str, torch.Tensor]], scheme: Scheme
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """As the model of this ModelConfig expects them."""
     # Only the name tells that vLLM's GPT-2 turns its matrices round as it loads them.
-    load, conv1d = model.load_weights, config.hf_config.model_type == "gpt2"
-    model.load_weights = lambda weights: load(as_plain(weights, scheme, config.dtype, conv1d))
+    return as_plain(weights, scheme, config.dtype, config.hf_config.model_type == "gpt2")
 
 
 def as_plain(
@@ -40,7 +41,7 @@ def as_plain(
 
     With `conv1d`, the model expects its blocks' weights as [inputs, outputs].
     """
-    left = {name: tensor for name, tensor in weights if not name.endswith(_UNUSED)}
+    left = {name: tensor for name, tensor in weights if not name.endswith(RUN_TIME_SCALES)}
     layers = {name.rpartition(".")[0] for name, tensor in left.items() if _is_codes(name, tensor)}
     for name in list(left):
         layer, _, part = name.rpartition(".")
@@ -69,52 +70,67 @@ def _is_codes(name: str, tensor: torch.Tensor) -> bool:
 
 
 def _read(parts: Parts, scheme: Scheme) -> torch.Tensor:
+    """Each reader takes out the parts that it uses."""
     if "qweight" in parts:
-        return (_awq if scheme.method == "awq" else _gptq)(parts, scheme)
-    return (_packed if "weight_packed" in parts else _bytes)(parts, scheme)
+        if scheme.method not in ("gptq", "awq"):
+            raise ValueError("it has a qweight, as GPTQ and AWQ do")
+        weight = (_awq if scheme.method == "awq" else _gptq)(parts, scheme)
+    else:
+        weight = (_packed if "weight_packed" in parts else _bytes)(parts, scheme)
+    parts.pop("weight_shape", None)
+    if parts:
+        raise ValueError(f"it also has {' and '.join(parts)}, which this format does not")
+    return weight
 
 
 def _gptq(parts: Parts, scheme: Scheme) -> torch.Tensor:
-    outputs = parts["qweight"].shape[1]
-    bits = _width(parts["qzeros"].shape[1], outputs)
+    words, zero_words = parts.pop("qweight"), parts.pop("qzeros")
+    outputs = words.shape[1]
+    bits = _width(zero_words.shape[1], outputs)
     # The first format takes 1 from each zero point a word at a time, so one of 0 borrows.
     ones = (2**32 - 1) // (2**bits - 1) * scheme.zero_offset
-    zeros = _fields(parts["qzeros"] + ones, bits)[:, :outputs]
-    codes = _fields(parts["qweight"].T, bits)
-    return _join(codes, bits, parts["scales"].T, zeros.T, parts.get("g_idx"), scheme)
+    zeros = _fields(zero_words + ones, bits)[:, :outputs]
+    codes = _fields(words.T, bits)
+    return _join(codes, bits, parts.pop("scales").T, zeros.T, parts.pop("g_idx", None), scheme)
 
 
 def _awq(parts: Parts, scheme: Scheme) -> torch.Tensor:
     codes, zeros = (
-        _fields(parts[name], 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
+        _fields(parts.pop(name), 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
         for name in ("qweight", "qzeros")
     )
-    return _join(codes, 4, parts["scales"].T, zeros, None, scheme)
+    return _join(codes, 4, parts.pop("scales").T, zeros, None, scheme)
 
 
 def _packed(parts: Parts, scheme: Scheme) -> torch.Tensor:
     outputs, inputs = parts["weight_shape"].tolist()
     bits = _width(parts["weight_packed"].shape[1], inputs)
-    zeros = parts.get("weight_zero_point", torch.zeros((), dtype=torch.int8))
+    zeros = parts.pop("weight_zero_point", torch.zeros((), dtype=torch.int8))
     if zeros.dtype == torch.int32:
         zeros = _fields(zeros.T, bits).T[:outputs]
     else:
         zeros = zeros.long() + 2 ** (bits - 1)
-    codes = _fields(parts["weight_packed"], bits)[:, :inputs]
-    return _join(codes, bits, parts["weight_scale"], zeros, parts.get("weight_g_idx"), scheme)
+    codes = _fields(parts.pop("weight_packed"), bits)[:, :inputs]
+    scales, group_of = parts.pop("weight_scale"), parts.pop("weight_g_idx", None)
+    return _join(codes, bits, scales, zeros, group_of, scheme)
 
 
 def _bytes(parts: Parts, scheme: Scheme) -> torch.Tensor:
-    weight, group_of = parts["weight"], parts.get("weight_g_idx")
-    scales = parts["weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"]
+    weight, group_of = parts.pop("weight"), parts.pop("weight_g_idx", None)
+    if scheme.divides:
+        scales = parts.pop("weight_scale_inv").float().reciprocal()
+    else:
+        scales = parts.pop("weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale")
+    zeros = parts.pop("weight_zero_point", torch.zeros(()))
     codes = weight.view(torch.uint8)
-    if weight.dtype == torch.int8:
-        zeros = parts.get("weight_zero_point", torch.zeros(())).long() + 128
-        return _join(codes ^ 128, 8, scales, zeros, group_of, scheme)
+    if weight.dtype == torch.int8 and scheme.method != "fp8":
+        return _join(codes ^ 128, 8, scales, zeros.long() + 128, group_of, scheme)
     if weight.dtype != torch.float8_e4m3fn:
         raise ValueError(f"its codes are {weight.dtype}")
     if (codes | 128).max() == 255:
         raise ValueError("it holds NaN")
+    if zeros.float().any():
+        raise ValueError("it has zero points, which floats do not")
     return _join(codes, None, scales, torch.zeros(()), group_of, scheme)
 
 

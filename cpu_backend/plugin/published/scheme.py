@@ -7,12 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from cpu_backend.errors import Refusal
+from cpu_backend.plugin.published import settings
 
 CURE = (
     "Use a GPTQ, AWQ, FP8 or compressed-tensors checkpoint of 4 or 8 bits, or the 16- or 32-bit "
     "one with --quantization cpu_int8 or cpu_int4."
 )
 _COMPRESSIONS = ("dense", "mixed-precision", "pack-", "int-", "float-", "naive-")
+# auto-round's names for the layouts. Two of them store zero points as they are.
+_PACKINGS = {
+    "auto": ("gptq", "gptq"),
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    "auto_round:gptq": ("gptq", "gptq"),
+    "auto_round": ("gptq", "gptq_v2"),
+    "auto_round:gptqmodel": ("gptq", "gptq_v2"),
+    "auto_round:auto_awq": ("awq", "gemm"),
+    "auto_round:awq": ("awq", "gemm"),
+}
+_E4M3 = ("fp8", "e4m3", "float8_e4m3fn")
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Scheme:
     """The outputs and inputs that share a scale, where several outputs do."""
     zero_offset: int = 0
     """What the stored zero points lack."""
+    divides: bool = False
+    """Whether `weight_scale_inv` divides the codes. Despite its name, it usually multiplies."""
 
 
 def refuse_gguf(model: str) -> None:
@@ -48,36 +62,78 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme:
 
 def _read(config: Mapping[str, Any]) -> Scheme:
     method = str(config.get("quant_method") or "an unnamed method").lower()
-    layout = config.get("checkpoint_format") or config.get("format") or config.get("version")
     if method == "auto-round":
-        packing = str(config.get("packing_format") or "auto_round:auto_gptq")
-        method = next((each for each in ("gptq", "awq") if each in packing), packing)
-        layout = None
+        packing = str(config.get("packing_format") or "auto").lower()
+        _require(packing in _PACKINGS, packing)
+        return _of_words(*_PACKINGS[packing], config)
     if method in ("gptq", "awq"):
-        return _of_words(method, str(layout or method).lower(), config)
+        return _of_words(method, _layout(method, config), config)
     if method == "compressed-tensors":
         return _compressed(config)
     if method == "fp8":
-        _require(config.get("fmt", "e4m3") == "e4m3", f"fp8 in {config.get('fmt')}")
-        return Scheme(method, 8, block=_block(config.get("weight_block_size")))
+        return _fp8(config)
     raise _lacking(method)
 
 
+def _layout(method: str, config: Mapping[str, Any]) -> str:
+    """Tools state it under several keys, which must agree."""
+    keys = ("checkpoint_format", "format", "version")
+    stated = {str(config[key]).lower() for key in keys if config.get(key)}
+    if packing := config.get("packing_format"):
+        stated.add(_PACKINGS.get(packing, (method, packing))[1])
+    layouts = {"gemm" if each == "awq" else each for each in stated}
+    _require(len(layouts) < 2, f"{method} in the layouts {' and '.join(sorted(layouts))} at once")
+    return next(iter(layouts), "gptq" if method == "gptq" else "gemm")
+
+
 def _of_words(method: str, layout: str, config: Mapping[str, Any]) -> Scheme:
-    known = ("gptq", "gptq_v2") if method == "gptq" else ("awq", "gemm")
+    known = ("gptq", "gptq_v2") if method == "gptq" else ("gemm",)
     _require(layout in known, f"{method} in the layout {layout}")
-    parts = [config, *_overrides(config)]
+    _require(config.get("backend") != "llm-awq", f"{method} in the layout llm-awq")
+    parts = _quantized_parts(config)
     widths = {part.get("bits", part.get("w_bit")) for part in parts} - {None, 16, 32}
     _require(bool(widths), f"{method} of no stated width")
     for bits in widths:
         _require(bits in ((4, 8) if method == "gptq" else (4,)), f"{method} of {bits} bits")
+    for part in parts:
+        settings.require_known(part, settings.WORDS)
+        _require_values(
+            method,
+            part,
+            method=(method,),
+            pack_dtype=("int32",),
+            data_type=("int", "int_sym", "int_asym"),
+        )
+        if part is not config:
+            _require_values(method, part, format=(layout,), checkpoint_format=(layout,))
     sizes = _sizes(part.get("group_size", part.get("q_group_size")) for part in parts)
     return Scheme(method, max(widths), sizes, zero_offset=int(layout == "gptq"))
 
 
-def _overrides(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for name in ("dynamic", "extra_config"):
-        yield from (each for each in (config.get(name) or {}).values() if isinstance(each, Mapping))
+def _fp8(config: Mapping[str, Any]) -> Scheme:
+    # Only GPTQModel writes these two keys. Its scales are divisors, and its blocks are whole.
+    divides = bool(config.get("weight_scale_semantics") or config.get("weight_scale_method"))
+    for part in _quantized_parts(config):
+        settings.require_known(part, settings.FP8)
+        _require_values(
+            "fp8",
+            part,
+            **dict.fromkeys(("fmt", "format", "checkpoint_format"), _E4M3),
+            **dict.fromkeys(("method", "expert_dtype", "store_dtype"), ("fp8",)),
+            bits=("8",),
+            scale_fmt=("float", "ue8m0"),
+            weight_scale_method=("tensor", "row", "block") if divides else (),
+            weight_scale_semantics=("inverse",) if divides else (),
+        )
+    block = _block(config.get("weight_block_size"))
+    return Scheme("fp8", 8, block=() if divides else block, divides=divides)
+
+
+def _quantized_parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The settings of the model, and of single layers that are not left in floats."""
+    tables = (config.get(name) or {} for name in ("dynamic", "extra_config", "regex_config"))
+    layers = (each for table in tables for each in table.values() if isinstance(each, Mapping))
+    return [config, *(each for each in layers if each.get("bits") not in (16, 32))]
 
 
 def _compressed(config: Mapping[str, Any]) -> Scheme:
@@ -88,10 +144,16 @@ def _compressed(config: Mapping[str, Any]) -> Scheme:
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     _require(sparsity == "dense", f"{name} in the format {sparsity}")
     _require(not config.get("transform_config"), f"{name} with transforms")
+    settings.require_known(config, settings.COMPRESSED)
+    for group in groups:
+        settings.require_known(group, settings.COMPRESSED_GROUP)
     weights = [group["weights"] for group in groups if group.get("weights")]
     for each in weights:
         kind, bits = each.get("type", "int"), each.get("num_bits", 8)
         _require(bits == 8 or (kind, bits) == ("int", 4), f"{name} as {kind}{bits}")
+        settings.require_known(each, settings.COMPRESSED_WEIGHTS)
+        strategies = ("tensor", "channel", "group", "block")
+        _require_values(name, each, type=("int", "float"), strategy=strategies)
     blocks = [each["block_structure"] for each in weights if each.get("block_structure")]
     return Scheme(
         name,
@@ -109,6 +171,12 @@ def _block(stated: Any) -> tuple[int, ...]:
     if stated and [type(size) is int and size > 0 for size in stated] != [True, True]:
         raise ValueError(f"a block of {stated} is not two sizes")
     return tuple(stated or ())
+
+
+def _require_values(name: str, part: Mapping[str, Any], /, **allowed: tuple[str, ...]) -> None:
+    for key, values in allowed.items():
+        if (value := part.get(key)) is not None:
+            _require(str(value).strip().lower() in values, f"{name} with {key}: {value!r}")
 
 
 def _require(holds: bool, scheme: str) -> None:

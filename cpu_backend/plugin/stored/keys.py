@@ -17,11 +17,11 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 import cpu_backend
 from cpu_backend.kernels import library
+from cpu_backend.plugin.loader import token_head
 from cpu_backend.store import Key
 
 _PACKAGE = Path(cpu_backend.__file__).parent
 _PACKAGES = ("torch", "transformers", "vllm")
-_PACKING = ("kernels", "plugin/layers", "plugin/published", "plugin/stored")
 
 
 def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]) -> Key:
@@ -44,8 +44,9 @@ def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]
         "config": _hash(
             [settings.hf_config.to_dict(), config.load_config.model_loader_extra_config, shapes]
         ),
+        "task": [settings.runner_type, settings.convert_type, token_head.token_ids(settings)],
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
-        "source": _hash_files([*filter(None, sources), *_ours(*_PACKING)]),
+        "source": _hash_files([*filter(None, sources), *_PACKAGE.rglob("*.py")]),
     }
 
 
@@ -66,7 +67,7 @@ def program_key(config: VllmConfig, weights: Key, traced: Iterable[str], buffers
         "environment": environment,
         "engine": configuration,
         "buffers": _hash(buffers),
-        "traced": _hash_files([*traced, *_ours("kernels", "replay"), library.PATH]),
+        "traced": _hash_files([*traced, library.PATH]),
     }
 
 
@@ -83,10 +84,6 @@ def files_run_by(step: Callable[[], object]) -> set[str]:
         if collecting:
             gc.enable()
     return files
-
-
-def _ours(*folders: str) -> list[Path]:
-    return [path for folder in folders for path in (_PACKAGE / folder).glob("*.py")]
 
 
 def _hash_files(paths: Iterable[str | Path]) -> str:

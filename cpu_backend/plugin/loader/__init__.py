@@ -1,0 +1,1 @@
+"""Which files make up a checkpoint, and what becomes of each tensor in them."""

@@ -1,0 +1,77 @@
+"""Generating models that vLLM turns into embedders and rerankers."""
+
+import logging
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from cpu_backend.errors import Refusal
+from tests.engine.support import TINY_VOCAB, engine, tiny_model, token_prompts
+
+full = pytest.mark.full
+(PROMPT,) = token_prompts([20])
+RERANKER = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
+
+
+def save_tokenizer(folder, **rows):
+    words = {row: word for word, row in rows.items()}
+    vocabulary = {words.get(row, f"w{row}"): row for row in range(TINY_VOCAB)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="w0").save_pretrained(folder)
+
+
+def score(model, **options):
+    with engine(model, runner="pooling", hf_overrides=dict(RERANKER), **options) as llm:
+        (result,) = llm.classify({"prompt_token_ids": PROMPT}, use_tqdm=False)
+    return result.outputs.probs[0]
+
+
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=full)])
+def test_a_rerankers_head_follows_its_tokenizer(tmp_path, caplog_vllm, tied):
+    model = tiny_model(tmp_path, "qwen3", tie_word_embeddings=tied)
+    logits = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([PROMPT])).logits[0, -1]
+    for no, yes, warm in ((10, 11, False), (12, 10, False), (10, 11, True)):
+        save_tokenizer(tmp_path, no=no, yes=yes)
+        caplog_vllm.clear()
+        assert score(model) == pytest.approx((logits[yes] - logits[no]).sigmoid().item(), abs=1e-4)
+        assert ("Found the weights" in caplog_vllm.text) == warm
+
+
+@pytest.fixture
+def caplog_vllm(caplog, monkeypatch):
+    import vllm  # noqa: F401  # Its import sets up the logger.
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
+
+
+def test_a_token_that_the_tokenizer_lacks_is_refused(tmp_path):
+    model = tiny_model(tmp_path, "qwen3")
+    save_tokenizer(tmp_path, no=10, Yes=11)
+    with pytest.raises(Refusal, match="names 'yes'"):
+        score(model)
+
+
+def test_a_reranker_without_the_output_head_is_refused(tmp_path):
+    model = tiny_model(tmp_path, "qwen3")
+    AutoModel.from_pretrained(model).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path, no=10, yes=11)
+    with pytest.raises(Refusal, match="lacks the output head"):
+        score(model)
+
+
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=full)])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3", marks=full)])
+def test_a_decoder_embeds(tmp_path, family, tied):
+    model = tiny_model(tmp_path, family, tie_word_embeddings=tied)
+    hidden = AutoModel.from_pretrained(model)(torch.tensor([PROMPT])).last_hidden_state[0, -1]
+    save_tokenizer(tmp_path)
+    with engine(model, runner="pooling") as llm:
+        (result,) = llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)
+    assert torch.allclose(torch.tensor(result.outputs.embedding), hidden / hidden.norm(), atol=1e-4)
