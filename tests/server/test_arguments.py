@@ -1,9 +1,12 @@
 """The default host, keys and --config, through vLLM's own parsers."""
 
 import importlib.metadata
+import re
+from pathlib import Path
 
 import pytest
-from vllm import EngineArgs
+import vllm
+from vllm import AsyncEngineArgs, EngineArgs
 from vllm.config import KVEventsConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -56,6 +59,24 @@ def test_a_programs_own_config_flag_is_left_alone(parse):
     parser = FlexibleArgumentParser()
     parser.add_argument("--config")
     assert parser.parse_args(["--config=own.json"]).config == "own.json"
+
+
+def test_a_programs_own_host_and_key_are_left_alone():
+    parser = FlexibleArgumentParser()
+    parser.add_argument("--host", default="10.0.0.1")
+    parser.add_argument("--api-key", default="own")
+    args = AsyncEngineArgs.add_cli_args(parser).parse_args([])
+    assert (args.host, args.api_key) == ("10.0.0.1", "own")
+
+
+def test_the_grpc_module_defaults_to_loopback():
+    # The module itself cannot be imported without an optional package.
+    source = Path(vllm.__file__).with_name("entrypoints") / "launchers" / "grpc_server.py"
+    parser = FlexibleArgumentParser(
+        description=re.search('description="(.*)"', source.read_text())[1]
+    )
+    parser.add_argument("--host", default="0.0.0.0")
+    assert AsyncEngineArgs.add_cli_args(parser).parse_args([]).host == "127.0.0.1"
 
 
 def test_values_of_every_kind_equal_their_flags(parse, config):

@@ -27,8 +27,7 @@ def install() -> None:
 
         words = list(sys.argv[1:] if args is None else args)
         command = _subcommand(parser, words)
-        flags = command._option_string_actions
-        if "--config-format" not in flags:  # It starts no engine, and may be a user's own.
+        if "--config-format" not in command._option_string_actions:  # It starts no engine.
             return parse(parser, args, namespace)
         path, words = config_file.extract(words)
         if path is not None:
@@ -36,7 +35,7 @@ def install() -> None:
         read = functools.partial(arguments.config_flags, command)
         with replaced(parser, "load_config_file", read):
             parsed = parse(parser, words, namespace)
-        if "--host" in flags:
+        if arguments.listens(command):
             arguments.check_and_update(command, parsed)
             if args is None:  # vLLM parses other lists, too, to learn its defaults.
                 arguments.log_host(parsed)

@@ -17,14 +17,30 @@ LOOPBACK = "127.0.0.1"
 _KEY_MIDDLEWARE = "cpu_backend.plugin.server.auth.RequireKey"
 
 
+def listens(parser: argparse.ArgumentParser) -> bool:
+    """Whether it is one of vLLM's commands that open a port, and not a program of the user's."""
+    return _is_http(parser) or _is_batch(parser) or _is_grpc(parser)
+
+
+def _is_http(parser: argparse.ArgumentParser) -> bool:
+    return any(group.title == "Frontend" for group in parser._action_groups)
+
+
+def _is_batch(parser: argparse.ArgumentParser) -> bool:
+    return any(group.title == "BatchFrontend" for group in parser._action_groups)
+
+
+def _is_grpc(parser: argparse.ArgumentParser) -> bool:
+    return parser.description == "vLLM gRPC Server"
+
+
 def set_defaults(parser: argparse.ArgumentParser) -> None:
-    flags = parser._option_string_actions
-    if "--enable-metrics" in flags and "--url" in flags:  # This is run-batch, where --host wins.
+    if _is_http(parser):  # The user's own middleware is appended to the default.
+        parser.set_defaults(host=LOOPBACK, middleware=[_KEY_MIDDLEWARE])
+    elif _is_batch(parser):  # It falls back on --url where --host is not given.
         parser.set_defaults(url=LOOPBACK)
-    elif "--host" in flags:
+    elif _is_grpc(parser):
         parser.set_defaults(host=LOOPBACK)
-    if "--middleware" in flags:  # The user's own are appended to the default.
-        parser.set_defaults(middleware=[_KEY_MIDDLEWARE])
 
 
 def config_flags(parser: argparse.ArgumentParser, path: str) -> list[str]:
@@ -68,14 +84,14 @@ def check_and_update(parser: argparse.ArgumentParser, args: argparse.Namespace) 
     args.host = args.host or getattr(args, "url", None) or LOOPBACK
     kv_events.default_to_loopback(args.kv_events_config)  # Before another process gets a copy.
     keys = _keys(getattr(args, "api_key", None))
-    if hasattr(args, "api_key"):
+    if _is_http(parser):
         args.api_key = keys or None
-    if keys and (getattr(args, "grpc", False) or "gRPC" in (parser.description or "")):
+    if keys and (getattr(args, "grpc", False) or _is_grpc(parser)):
         raise Refusal(
             "vLLM's gRPC server checks no key, so it would answer anyone. Serve HTTP, or remove "
             "--api-key and VLLM_API_KEY and guard the port by other means."
         )
-    if envs.VLLM_USE_RUST_FRONTEND and hasattr(args, "api_key"):
+    if envs.VLLM_USE_RUST_FRONTEND and _is_http(parser):
         raise Refusal(
             "vLLM's Rust frontend would bypass cpu-backend's checks of keys and requests. Unset "
             "VLLM_USE_RUST_FRONTEND."
