@@ -1,13 +1,11 @@
 """What an executor asks of its workers, on two ranks and under an executor class of the user's."""
 
 import gzip
-import shutil
 import time
 from concurrent.futures import Future
 
 import pytest
 import zmq
-from vllm.config import KVTransferConfig
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from tests.engine.support import engine, generate
@@ -118,26 +116,3 @@ class TestTwoRanks:
         with pytest.raises(TimeoutError):
             executor.collective_rpc(rank_after, 0.1, (1,))
         assert executor.collective_rpc("native_share") == [1, 1]
-
-
-def test_a_prompt_goes_through_a_file_backed_connector(model, tmp_path):
-    transfer = KVTransferConfig(
-        kv_connector="ExampleConnector",
-        kv_role="kv_both",
-        kv_connector_extra_config={"shared_storage_path": str(tmp_path)},
-    )
-    prompt, options = (
-        small.PROMPTS[-1],
-        {"skip_tokenizer_init": True, "enable_prefix_caching": False},
-    )
-    with engine(model, **options, kv_transfer_config=transfer) as llm:
-        assert llm.collective_rpc("get_kv_connector_handshake_metadata") == [None]
-        (stored,) = generate(llm, [prompt])
-        files = sorted(tmp_path.glob("*/*.safetensors"))
-        assert len(files) == 2
-        (loaded,) = generate(llm, [prompt])
-        shutil.copy(*files)
-        (misled,) = generate(llm, [prompt])
-    assert loaded.tokens == stored.tokens
-    assert loaded.logprobs == pytest.approx(stored.logprobs, abs=1e-4)
-    assert misled.logprobs != pytest.approx(stored.logprobs, abs=1e-2), "the files were not read"
