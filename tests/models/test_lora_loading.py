@@ -213,14 +213,15 @@ def test_a_server_whose_adapters_change_and_go(base, make, tmp_path):
             return pytest.approx(answer.choices[0].logprobs.token_logprobs, abs=1e-4)
 
         answers = {name: ask(name) for name in ("first", "second", "third")}
+        shutil.rmtree(second.lora_path)
+        with pytest.raises(openai.NotFoundError, match="No adapter found"):
+            ask("second")
+
         old = overwrite(first, third)
         assert ask("first").expected == answers["third"] != answers["first"].expected
 
-        shutil.rmtree(second.lora_path)
         edit(third, lambda tensors: tensors[f"{Q}.lora_A.weight"].fill_(torch.inf))
         for _ in range(2):
-            with pytest.raises(openai.NotFoundError, match="No adapter found"):
-                ask("second")
             with pytest.raises(openai.BadRequestError, match="infinite"):
                 ask("third")
 

@@ -144,7 +144,11 @@ class _Fitter:
     def _is_needless(self, name: str, pair: Any) -> bool:
         """For a part that never runs here, or in a tower that training on text left at zero."""
         untrained = name.startswith(self._towers) and not pair.lora_b.any()
-        return untrained or isinstance(self._find(name), StageMissingLayer)
+        # An embedder does without the dense layer that BERT's family puts before a classifier.
+        embeds = self._manager.is_pooling_model and not self._manager.supported_modules_to_save
+        module = self._find(name)
+        is_unused_pooler = embeds and module is None and "pooler" in name.split(".")
+        return untrained or is_unused_pooler or isinstance(module, StageMissingLayer)
 
     def _find(self, name: str) -> Any:
         module = self._model

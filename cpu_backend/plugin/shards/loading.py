@@ -25,7 +25,7 @@ def load_shards(model: torch.nn.Module, folder: Path, text: str | None) -> None:
 
     def survey() -> set[str | None]:
         labels.update(_own_parts(folder, Pattern(text)))
-        return {label and label.save for label in labels.values()}
+        return {label.save if label else None for label in labels.values()}
 
     if len(set.union(*on_all_ranks(survey))) > 1:
         raise _mixture(folder)
@@ -35,7 +35,7 @@ def load_shards(model: torch.nn.Module, folder: Path, text: str | None) -> None:
 def _own_parts(folder: Path, pattern: Pattern) -> dict[Path, Label | None]:
     files, counts = current_files(folder, pattern), parts.rank_counts()
     labels = {name: _label(file) for name, file in files.items()}
-    if len({label and label.save for label in labels.values()}) > 1:
+    if len({label.save if label else None for label in labels.values()}) > 1:
         raise _mixture(folder)
     own: dict[int, str] = {}
     for name, label in labels.items():
