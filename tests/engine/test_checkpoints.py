@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from cpu_backend.errors import Refusal
 from tests.engine.starts import started
 from tests.engine.support import (
+    SMOL,
     TINY_VOCAB,
     engine,
     errors,
@@ -109,6 +111,34 @@ def test_ranks_account_together(tmp_path, capfd, split):
     with pytest.raises(Exception), engine(model, skip_tokenizer_init=True, **{split: 2}):  # noqa: B017
         pass
     assert "would use only a part of it" in "".join(capfd.readouterr())
+
+
+@full
+def test_a_tower_may_end_early_or_be_off_but_not_be_deeper_than_its_config(tmp_path):
+    """LLaVA takes its features from the last layer but one."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=sizes | {"num_hidden_layers": 1, "vocab_size": len(tokenizer)},
+        vision_config=sizes | {"num_hidden_layers": 3, "image_size": 28, "patch_size": 14},
+        image_token_index=len(tokenizer) - 1,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    processor = transformers.LlavaProcessor(pictures, tokenizer, 14, "default")
+    processor.num_additional_image_tokens = 1
+    processor.save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors").items()  # Named as published.
+    save_file({name.replace("tower.", "tower.vision_model."): t for name, t in tensors}, file)
+    for images in (1, 0):
+        with engine(str(tmp_path), limit_mm_per_prompt={"image": images}, enforce_eager=True):
+            pass
+    with (
+        pytest.raises(Refusal, match=r"encoder\.layers\.2\."),
+        engine(str(tmp_path), hf_overrides={"vision_config": {"num_hidden_layers": 2}}),
+    ):
+        pass
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,11 @@
 """Generating models that vLLM turns into embedders and rerankers."""
 
+import json
 import logging
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -75,3 +77,23 @@ def test_a_decoder_embeds(tmp_path, family, tied):
     with engine(model, runner="pooling") as llm:
         (result,) = llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)
     assert torch.allclose(torch.tensor(result.outputs.embedding), hidden / hidden.norm(), atol=1e-4)
+
+
+@full
+def test_a_dense_module_is_read_at_every_start_or_refused(tmp_path):
+    model = tiny_model(tmp_path, "qwen3")
+    save_tokenizer(tmp_path)
+    hidden = AutoModel.from_pretrained(model)(torch.tensor([PROMPT])).last_hidden_state[0, -1]
+    modules = [{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (dense := tmp_path / "2_Dense").mkdir()
+    sizes = {"in_features": 96, "out_features": 8, "bias": False}
+    (dense / "config.json").write_text(json.dumps(sizes))
+    with pytest.raises(Refusal, match="2_Dense"), engine(model, runner="pooling"):
+        pass
+    for weight in torch.randn(2, 8, 96):
+        save_file({"linear.weight": weight}, dense / "model.safetensors")
+        with engine(model, runner="pooling") as llm:
+            (result,) = llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)
+        expected = torch.nn.functional.normalize(weight @ hidden, dim=0)
+        assert torch.allclose(torch.tensor(result.outputs.embedding), expected, atol=1e-4)

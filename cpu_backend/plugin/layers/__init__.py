@@ -23,7 +23,7 @@ from cpu_backend.plugin.layers import (
     rotary,
 )
 from cpu_backend.plugin.layers.packing import Packer, require_finite
-from cpu_backend.plugin.loader import token_head
+from cpu_backend.plugin.loader import projector, token_head
 from cpu_backend.plugin.loader.accounting import Ledger
 from cpu_backend.plugin.rope.context import require_positions
 
@@ -44,6 +44,7 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
             require_positions(module, config.model_config.max_model_len)
         packer.adopt(model)
         token_head.token_ids(config.model_config)  # Refuses a token that the tokenizer lacks.
+        projector.require_readable(config.model_config)
         scheme = quantization.published_scheme(config.model_config)
         ledgers.append(Ledger(model, config.model_config, scheme))
 
