@@ -19,7 +19,7 @@ from tests.engine.support import (
 )
 
 full = pytest.mark.full
-BASE = {"rope_type": "default", "rope_theta": 1e6}
+BASE = {"rope_type": "default", "rope_theta": 3e3}  # No family has this base by default.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 AXES = BASE | {"mrope_section": [16, 24, 24]}
@@ -136,15 +136,6 @@ def test_a_context_with_two_tables_is_refused_and_the_cure_works(tmp_path, famil
         pass
     with engine(model, skip_tokenizer_init=True, max_model_len=64) as llm:
         generations = generate(llm, token_prompts([5, 56]))
-    assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
-
-
-@full
-def test_longrope_with_one_table_serves_the_whole_context(tmp_path):
-    rope = LONG | {"short_factor": LONG["long_factor"]}
-    model = tiny_model(tmp_path, "llama", rope_parameters=rope)
-    with engine(model, skip_tokenizer_init=True) as llm:
-        generations = generate(llm, token_prompts([5, 200]))
     assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
 
 
