@@ -80,7 +80,12 @@ MISFITS = {
 }
 
 
-@pytest.mark.parametrize("misfit", MISFITS)
+COMMON = ("deeper", "biases that are off", "wider", "another head in a pickle")
+
+
+@pytest.mark.parametrize(
+    "misfit", [pytest.param(each, marks=[] if each in COMMON else full) for each in MISFITS]
+)
 def test_a_tensor_without_a_place_is_refused(tmp_path, misfit):
     family, settings, message = MISFITS[misfit]
     model = checkpoint(tmp_path / "model", family, **settings)
@@ -204,6 +209,7 @@ def test_the_files_are_those_that_transformers_loads(new, tmp_path, leftover, pi
     require_match(str(folder))
 
 
+@full
 def test_a_tensor_in_two_shards_is_refused(new, tmp_path):
     folder = shutil.copytree(new, tmp_path / "model")
     save_file({"model.norm.weight": torch.ones(96)}, folder / "more.safetensors")

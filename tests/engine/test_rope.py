@@ -139,6 +139,7 @@ def test_a_context_with_two_tables_is_refused_and_the_cure_works(tmp_path, famil
     assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
 
 
+@full
 def test_a_context_beyond_the_table_is_refused(tmp_path):
     model = tiny_model(tmp_path, "qwen3", max_position_embeddings=64)
     with (

@@ -53,6 +53,7 @@ def caplog_vllm(caplog, monkeypatch):
     return caplog
 
 
+@full
 def test_a_token_that_the_tokenizer_lacks_is_refused(tmp_path):
     model = tiny_model(tmp_path, "qwen3")
     save_tokenizer(tmp_path, no=10, Yes=11)
@@ -60,6 +61,7 @@ def test_a_token_that_the_tokenizer_lacks_is_refused(tmp_path):
         score(model)
 
 
+@full
 def test_a_reranker_without_the_output_head_is_refused(tmp_path):
     model = tiny_model(tmp_path, "qwen3")
     AutoModel.from_pretrained(model).save_pretrained(tmp_path)
