@@ -14,7 +14,7 @@ from cpu_backend.plugin import (
 )
 from cpu_backend.plugin.compat.lora import load_adapters_early
 from cpu_backend.plugin.ranks import executors
-from cpu_backend.plugin.rope.context import require_one_table
+from cpu_backend.plugin.rope.context import keep_to_one_table
 
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
@@ -27,7 +27,7 @@ def apply_defaults(config: VllmConfig) -> None:
     if transfer and not transfer.kv_connector_module_path:  # Only ExampleConnector gets this far.
         transfer.kv_connector_module_path = "cpu_backend.plugin.kv_connector"
         transfer.kv_load_failure_policy = "recompute"
-    require_one_table(config.model_config)
+    keep_to_one_table(config.model_config)
     compilation.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
     # plain PyTorch, unless the layers package has a kernel of ours for it.

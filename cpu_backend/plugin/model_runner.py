@@ -101,7 +101,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.prompt_logprobs_worker = PromptScorer(
             states,
             self.batch,
-            self._prompt_logits,
+            self.model.compute_logits,
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
         if (axes := getattr(self.model_state, "rope_state", None)) is not None:
@@ -272,13 +272,6 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         logits = self.model.compute_logits(hidden[self.batch.picked()])
         self._seconds["eager head"] += perf_counter() - started
         return logits
-
-    def _prompt_logits(self, hidden: torch.Tensor, row: int) -> torch.Tensor:
-        adapters = getattr(getattr(self.model, "logits_processor", None), "punica_wrapper", None)
-        if adapters is None:
-            return self.model.compute_logits(hidden)
-        with adapters.logits_of(row):
-            return self.model.compute_logits(hidden)
 
     def start_op_profile(self) -> None:
         self._seconds.clear()

@@ -17,6 +17,7 @@ from tests.engine.support import (
     reference_logprobs,
     tiny_model,
     token_prompts,
+    two_cpus,
 )
 
 POISON = 2
@@ -116,6 +117,17 @@ class TestGenerating:
                 reference = dict(zip(best.indices.tolist(), best.values.tolist(), strict=True))
                 scores = {token: each.logprob for token, each in ours.items()}
                 assert scores == pytest.approx(reference, abs=1e-3)
+
+
+@pytest.mark.full
+@two_cpus
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_failure_on_several_ranks(model, split):
+    with engine(model, skip_tokenizer_init=True, max_num_batched_tokens=96, **{split: 2}) as llm:
+        (alone,) = run(llm, (SOUND, {}))
+        failed, beside = run(llm, ([POISON, *SOUND], {}), (SOUND, {"logprobs": 1}))
+    assert_failed(failed, "NaN or infinite")
+    assert beside.token_ids == alone.token_ids
 
 
 def test_a_failure_among_drafts(model):

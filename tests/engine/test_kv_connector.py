@@ -18,6 +18,7 @@ from tests.engine.support import (
     reference_logprobs,
     tiny_model,
     token_prompts,
+    two_cpus,
 )
 
 (PROMPT,) = token_prompts([300])
@@ -100,6 +101,19 @@ def test_files_of_another_block_size_or_other_weights(tmp_path):
     tuned.model.layers[0].self_attn.v_proj.weight.data *= -1
     tuned.save_pretrained(model)
     with connected(model, folder, block_size=128) as llm:
+        assert_right(llm, model)
+
+
+@pytest.mark.full
+@two_cpus
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_each_rank_has_files_of_its_own(model, tmp_path, split):
+    with connected(model, tmp_path, **{split: 2}) as llm:
+        assert_right(llm, model)
+        written = stamps(tmp_path)
+        assert_right(llm, model)
+        assert stamps(tmp_path) == written
+        min(written).unlink()
         assert_right(llm, model)
 
 

@@ -125,16 +125,20 @@ def test_yarn_by_override_matches_yarn_in_the_checkpoint(tmp_path, family):
         pytest.param("qwen3", LONG, 512, marks=full),
     ],
 )
-def test_a_context_with_two_tables_is_refused_and_the_cure_works(tmp_path, family, rope, positions):
+def test_a_context_with_two_tables_is_refused_and_not_the_default(
+    tmp_path, family, rope, positions
+):
     model = tiny_model(
         tmp_path, family, max_position_embeddings=positions, rope_parameters=dict(rope)
     )
     with (
         pytest.raises(Refusal, match=r"context is 512 tokens\. Pass --max-model-len 64\."),
-        engine(model, skip_tokenizer_init=True, max_model_len=None),
+        engine(model, skip_tokenizer_init=True, max_model_len=512),
     ):
         pass
-    with engine(model, skip_tokenizer_init=True, max_model_len=64) as llm:
+    with engine(model, skip_tokenizer_init=True, max_model_len=None) as llm:
+        with pytest.raises(Exception, match="64"):
+            generate(llm, token_prompts([200]))
         generations = generate(llm, token_prompts([5, 56]))
     assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
 

@@ -1,9 +1,15 @@
 """Vision-language models against transformers."""
 
+import base64
+import io
 import math
 import re
+from fractions import Fraction
+from functools import partial
 
+import av
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
@@ -12,7 +18,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from vllm import SamplingParams
 
 from cpu_backend.plugin.runner import media as runner_media
-from tests.engine.support import GPT2, engine
+from tests.engine.support import GPT2, engine, server
 from tests.models import media, small
 
 MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
@@ -93,7 +99,7 @@ def test_media_that_the_model_cannot_take_fail_alone(qwen):
         {"prompt": QWEN_PROMPT, "multi_modal_data": {"image": media.picture(side, side)}}
         for side in (56, 112)
     ]
-    with engine(qwen, enable_prefix_caching=False, max_num_batched_tokens=1024) as llm:
+    with engine(qwen, enable_prefix_caching=False, max_num_batched_tokens=4096) as llm:
         alone = llm.generate([video(2), pictures[0]], params, use_tqdm=False)
         # The last needs positions past 2**31.
         slow = [video(1 / 86400), video(1e-6), video(1e-12)]
@@ -112,6 +118,28 @@ def test_media_that_the_model_cannot_take_fail_alone(qwen):
             beside, large = (each.outputs[0] for each in llm.generate(pictures, params))
             assert (large.finish_reason, list(large.token_ids)) == ("error", [])
             assert beside.token_ids == alone[1].outputs[0].token_ids
+
+
+def recording(seconds_apart):
+    """A real file of eight frames."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "mp4") as file:
+        stream = file.add_stream("mpeg4", rate=Fraction(1, seconds_apart), width=56, height=56)
+        for frame in [*(av.VideoFrame.from_image(media.picture(56, 56)) for _ in range(8)), None]:
+            file.mux(stream.encode(frame))
+    url = f"data:video/mp4;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
+
+
+@pytest.mark.full
+def test_a_server_refuses_a_video_of_a_frame_a_day(qwen, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }} What happens?")
+    flags = [f"--chat-template={template}", "--max-model-len=512"]
+    with server(qwen, *flags) as running, running.client() as client:
+        ask = partial(client.chat.completions.create, model=qwen, max_tokens=2)
+        with pytest.raises(openai.BadRequestError, match="grow with its duration"):
+            ask(messages=recording(86400))
+        assert ask(messages=recording(1)).usage.completion_tokens == 2
 
 
 def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):

@@ -18,14 +18,20 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from cpu_backend.errors import Refusal
-from tests.engine.support import engine, errors, generate, reference_logprobs, token_prompts
+from tests.engine.support import (
+    engine,
+    errors,
+    generate,
+    reference_logprobs,
+    token_prompts,
+    two_cpus,
+)
 
 HERE = Path(__file__).parent
 CHECKPOINT = HERE / "checkpoint"
 OPTIONS = {"skip_tokenizer_init": True, "enforce_eager": True, "dtype": "float32"}
 SHARDED = {**OPTIONS, "load_format": "sharded_state"}
 PART = "model-rank-0-part-{}.safetensors"
-two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two ranks need two CPUs")
 
 
 def copy_of(name, folder):

@@ -26,6 +26,7 @@ from cpu_backend.plugin.layers.packing import Packer, require_finite
 from cpu_backend.plugin.loader import projector, token_head
 from cpu_backend.plugin.loader.accounting import Ledger
 from cpu_backend.plugin.rope.context import require_positions
+from cpu_backend.replay import MIN_TOKENS
 
 
 @contextmanager
@@ -62,8 +63,9 @@ def on_our_kernels(config: VllmConfig) -> Iterator[None]:
         for name, parameter in model.named_parameters():
             require_finite(name, parameter)
         for module in model.modules():
-            for kind in (activations, encoders, experts, latent, linear, norms, recurrent, rotary):
+            for kind in (activations, encoders, experts, latent, linear, norms, recurrent):
                 kind.bind(module)
+            rotary.bind(module, max(config.scheduler_config.max_num_batched_tokens, MIN_TOKENS))
 
 
 @contextmanager

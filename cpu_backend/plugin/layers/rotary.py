@@ -15,12 +15,12 @@ from cpu_backend.kernels import rotary
 from cpu_backend.plugin.layers.binding import computes_like, replace_forward
 
 
-def bind(module: Any) -> None:
+def bind(module: Any, max_tokens: int) -> None:
     """Move a module to our kernel, if it is a rotary embedding that reads a table by position."""
     if computes_like(module, RotaryEmbedding, DeepseekScalingRotaryEmbedding):
         replace_forward(module, partial(_rotate, module))
     elif computes_like(module, MRotaryEmbedding) and module.mrope_section:
-        rows = torch.arange(len(module.cos_sin_cache))
+        rows = torch.arange(max_tokens)
         replace_forward(module, partial(_rotate_by_axes, module, _axis_masks(module), rows))
 
 

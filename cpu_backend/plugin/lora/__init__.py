@@ -1,7 +1,6 @@
 """LoRA adapters on our kernel. vLLM keeps them in slots, and maps tokens to slots."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,16 +21,6 @@ class Adapters(PunicaWrapperBase):
         self._token_lora_indices.fill_(-1)
         self._sampler_indices.fill_(-1)
         self._embeddings_indices.zero_()
-        self._only_row: int | None = None
-
-    @contextmanager
-    def logits_of(self, row: int) -> Iterator[None]:
-        """Inside, all logits are those of one request, where otherwise each has a row."""
-        self._only_row = row
-        try:
-            yield
-        finally:
-            self._only_row = None
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         self._update_base_metadata(*args[:3])
@@ -95,8 +84,7 @@ class Adapters(PunicaWrapperBase):
         scale: float,
         **_: Any,
     ) -> None:
-        slots = self._sampler_indices
-        slots = slots[: len(x)] if self._only_row is None else slots[self._only_row].expand(len(x))
+        slots = self._sampler_indices[: len(x)]
         narrow = x.new_empty((len(x), shrinking.shape[2]), dtype=torch.float32)
         adapt(narrow, x, slots, shrinking[:, 0], False, scale)
         adapt(y[:, : expanding.shape[2]], narrow, slots, expanding[:, 0], True)

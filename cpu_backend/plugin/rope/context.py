@@ -1,11 +1,14 @@
-"""Refuses a context that a model's rotary embedding cannot serve with one table.
+"""Keeps the context within what a model's rotary embedding can serve with one table.
 
 Dynamic scaling and LongRoPE choose their table by a sequence's length. Requests share steps and
 cached keys, so an engine can have only one.
 """
 
+from collections.abc import Iterator
+
 import torch
 from vllm.config import ModelConfig
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.rotary_embedding import (
     DynamicNTKScalingRotaryEmbedding,
@@ -16,29 +19,34 @@ from vllm.transformers_utils.config import iter_rope_parameters
 
 from cpu_backend.errors import Refusal
 
+logger = init_logger(f"vllm.{__name__}")
 
-def require_one_table(model: ModelConfig | None) -> None:
+
+def keep_to_one_table(model: ModelConfig | None) -> None:
+    """Shorten a default context, and refuse one that the user has named."""
     if model is None:  # vLLM builds an empty configuration to read its defaults.
         return
-    text, context = model.hf_text_config, model.max_model_len
-    longest = getattr(text, "max_position_embeddings", context)
-    for rope in iter_rope_parameters(text):
+    for kind, length in _switches(model):
+        if model.max_model_len <= length:
+            continue
+        if model.original_max_model_len not in (None, -1):
+            raise _two_tables(kind, length, model.max_model_len)
+        logger.info("The context is %d tokens, after which %s rope changes its table", length, kind)
+        model.max_model_len = length
+
+
+def _switches(model: ModelConfig) -> Iterator[tuple[str, int]]:
+    """Each type of rope that changes its table, and the length after which it does."""
+    longest = getattr(model.hf_text_config, "max_position_embeddings", model.max_model_len)
+    for rope in iter_rope_parameters(model.hf_text_config):
         kind = rope.get("rope_type")
         # With an alpha, vLLM's own models scale by a constant.
         constant = "alpha" in rope and not model.using_transformers_backend()
-        if kind == "dynamic" and not constant and context > longest:
-            raise _two_tables("dynamic", longest, context)
-        if kind == "longrope":
-            original = rope.get("original_max_position_embeddings", longest)
-            pairs = (("short_factor", "long_factor"), ("short_mscale", "long_mscale"))
-            if context > original and any(rope.get(a) != rope.get(b) for a, b in pairs):
-                raise _two_tables(
-                    "longrope",
-                    original,
-                    context,
-                    " Or, to scale short requests like long ones, give its short_ parameters the "
-                    "values of the long_ ones, in config.json or by --hf-overrides.",
-                )
+        if kind == "dynamic" and not constant:
+            yield kind, longest
+        pairs = (("short_factor", "long_factor"), ("short_mscale", "long_mscale"))
+        if kind == "longrope" and any(rope.get(a) != rope.get(b) for a, b in pairs):
+            yield kind, rope.get("original_max_position_embeddings", longest)
 
 
 def require_positions(module: torch.nn.Module, context: int) -> None:
@@ -68,7 +76,13 @@ def require_positions(module: torch.nn.Module, context: int) -> None:
             )
 
 
-def _two_tables(kind: str, length: int, context: int, other_cure: str = "") -> Refusal:
+def _two_tables(kind: str, length: int, context: int) -> Refusal:
+    other_cure = ""
+    if kind == "longrope":
+        other_cure = (
+            " Or, to scale short requests like long ones, give its short_ parameters the values of "
+            "the long_ ones, in config.json or by --hf-overrides."
+        )
     return Refusal(
         f"This model's rotary embedding ({kind}) changes once a request passes {length} tokens, "
         "but all requests must share one, so some would be answered wrongly. The context is "

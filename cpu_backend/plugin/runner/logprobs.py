@@ -1,8 +1,10 @@
 """Log-probabilities of sampled tokens and their alternatives."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -87,6 +89,7 @@ def report_logprobs(
         scores, first_ranks = sampling.score_tokens(own, torch.from_numpy(ids), normalize)
         ranks = np.zeros_like(ids)
         ranks[:, 0] = first_ranks.numpy()
-        for pick, *scored in zip(picks, ids, scores.numpy(), ranks, strict=True):
-            by_row.setdefault(rows[pick], []).append((scored[0], scored[1], scored[2]))
+        scored: Iterable[Any] = zip(ids, scores.numpy(), ranks, strict=True)
+        for pick, position in zip(picks, scored, strict=True):
+            by_row.setdefault(rows[pick], []).append(position)
     return RaggedLogprobs(by_row)

@@ -18,8 +18,8 @@ from cpu_backend.plugin.runner.logprobs import top_count
 LOGITS_BYTES = 64 << 20
 """The most logits held at once: 64 rows of the largest vocabularies, enough to be compute-bound."""
 
-Head = Callable[[torch.Tensor, int], torch.Tensor]
-"""Gives the logits of hidden states that all belong to one row of the batch."""
+Head = Callable[[torch.Tensor], torch.Tensor]
+"""Gives the logits of hidden states."""
 
 
 @dataclass
@@ -95,7 +95,7 @@ class PromptScorer:
             stop = min(computed.stop, job.positions.stop)
             for first in range(start, stop, self._rows_at_once):
                 last = min(first + self._rows_at_once, stop)
-                logits = self._head(hidden[first + shift : last + shift], row)
+                logits = self._head(hidden[first + shift : last + shift])
                 if not logits.amax().isfinite():
                     output.errors.setdefault(request_id, NOT_FINITE)
                 job.score(logits, first, self._batch.known(self._batch.seats[row]), self._normalize)
