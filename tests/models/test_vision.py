@@ -123,11 +123,11 @@ def test_media_that_the_model_cannot_take_fail_alone(qwen):
 def recording(seconds_apart):
     """A real file of eight frames."""
     buffer = io.BytesIO()
-    with av.open(buffer, "w", "mp4") as file:
+    with av.open(buffer, "w", "avi") as file:
         stream = file.add_stream("mpeg4", rate=Fraction(1, seconds_apart), width=56, height=56)
         for frame in [*(av.VideoFrame.from_image(media.picture(56, 56)) for _ in range(8)), None]:
             file.mux(stream.encode(frame))
-    url = f"data:video/mp4;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    url = f"data:video/x-msvideo;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]
 
 
