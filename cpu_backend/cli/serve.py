@@ -40,10 +40,10 @@ def main(argv: Sequence[str]) -> int:
         servers = [one_server(machine, ranks, settings)]
 
     vllm = _vllm(required=not options.dry_run)
-    ported = _with_ports(flags, len(servers), _take(configured, "--port")[0] or _DEFAULT_PORT)
+    numbered = _number_replicas(flags, configured, len(servers))
     commands = [
         Command((vllm, "serve", *own_flags), server.env)
-        for server, own_flags in zip(servers, ported, strict=True)
+        for server, own_flags in zip(servers, numbered, strict=True)
     ]
     if options.numactl or options.per_node:
         commands = _confine(commands, servers, probe=options.sysroot is None)
@@ -82,7 +82,7 @@ def _take(flags: Sequence[str], *spellings: str) -> tuple[int | None, list[str]]
             rest.append(word)
             continue
         text = text if equals else next(words, "")
-        if not re.fullmatch(r"[0-9]{1,9}", text):
+        if not re.fullmatch(r"[0-9]{1,10}", text):
             raise Refusal(f"{name} is followed by {text!r}. Give it a whole number.")
         value = int(text)
     return value, rest
@@ -110,13 +110,21 @@ def _ranks(flags: Sequence[str]) -> int:
     return max(tensor * pipeline * replicas // hosts, 1)
 
 
-def _with_ports(flags: list[str], count: int, default: int) -> list[list[str]]:
+def _number_replicas(flags: list[str], configured: list[str], count: int) -> list[list[str]]:
+    """Each replica's flags. They count up from the port, and from the seed if one is given."""
     if count == 1:
         return [flags]
     if any(flag.partition("=")[0] == "--uds" for flag in flags):
         raise Refusal(f"{count} replicas cannot share one --uds socket. Use --port instead.")
-    port, rest = _take(flags, "--port")
-    return [[*rest, "--port", str((port or default) + index)] for index in range(count)]
+    port = _take([*configured, *flags], "--port")[0] or _DEFAULT_PORT
+    seed = _take([*configured, *flags], "--seed")[0]
+    rest = _take(flags, "--port", "--seed")[1]
+
+    def own_flags(index: int) -> list[str]:
+        seeded = [] if seed is None else ["--seed", str((seed + index) % 2**32)]
+        return [*rest, *seeded, "--port", str(port + index)]
+
+    return [own_flags(index) for index in range(count)]
 
 
 def _without_secrets(command: Command) -> Command:

@@ -4,6 +4,7 @@ vLLM imports this module while it is still importing itself, so anything beyond 
 interface is imported by the method that needs it.
 """
 
+import math
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,13 @@ class CPUBackendPlatform(Platform):
         from cpu_backend.plugin import config
 
         config.check_and_update(vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        if any(map(math.isnan, (getattr(params, "logit_bias", None) or {}).values())):
+            from vllm.exceptions import VLLMValidationError
+
+            raise VLLMValidationError("logit_bias must not be NaN.", parameter="logit_bias")
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

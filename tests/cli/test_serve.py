@@ -94,6 +94,12 @@ def test_one_server_under_numactl(root, capsys, monkeypatch):
     assert " numactl --physcpubind=4-7 --membind=1 " in line
 
 
+def test_replicas_count_up_from_a_given_seed(root, capsys):
+    first, second = dry_run(capsys, "--per-node", "m", "--seed=0", "--sysroot", root)
+    assert first.endswith("serve m --seed 0 --port 8000")
+    assert second.endswith("serve m --seed 1 --port 8001")
+
+
 def test_replicas_get_a_node_a_port_and_a_part_of_the_limit(root, capsys):
     write(Path(root), cgroup2(memory_max=20 * GIB))
     first, second = dry_run(capsys, "--per-node", "m", "--port=9000", "--sysroot", root)

@@ -1,6 +1,7 @@
 """A request with no sound answer fails alone, and one that asks for much pays alone."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -26,15 +27,13 @@ SOUND = token_prompts([150])[0]
 
 
 class Counting(Scheduler):
-    """A user's own scheduler. It notes the size of each step's log-probabilities."""
+    """A user's own scheduler. It notes how much the steps send to the frontend."""
 
-    cells = 0
+    sent_bytes = 0
 
     def update_from_output(self, *step):
         outputs = super().update_from_output(*step)
-        for each in outputs.values():
-            if each.packed_logprobs is not None:
-                Counting.cells += each.packed_logprobs.logprobs.size
+        Counting.sent_bytes += len(pickle.dumps(outputs))
         return outputs
 
 
@@ -102,12 +101,21 @@ class TestGenerating:
         assert_failed(failed, "rule out every token")
         assert len(beside.logprobs) == 3
 
+    def test_a_bias_that_is_not_a_number(self, llm):
+        with pytest.raises(Exception, match="logit_bias"):
+            run(llm, (SOUND, {"logit_bias": {5: math.nan}}))
+
     def test_only_a_request_for_all_logprobs_gets_them(self, llm, model):
-        Counting.cells = 0
+        def sent(*requests):
+            Counting.sent_bytes = 0
+            run(llm, *requests)
+            return Counting.sent_bytes
+
+        wide, narrow = (SOUND[:3], {"logprobs": -1}), [(SOUND[:3], {"logprobs": 1})] * 12
+        assert 0 < sent(wide, *narrow) <= sent(wide) + sent(*narrow)
         widths = {-1: TINY_VOCAB, 0: 1, 3: 3}
         requests = [(SOUND[:9], {"logprobs": count}) for count in widths]
         *outputs, plain = run(llm, *requests, (SOUND[:9], {}))
-        assert Counting.cells == 3 * (1 + TINY_VOCAB + 1 + 4)
         assert plain.logprobs is None
         ids = torch.tensor([SOUND[:9] + list(plain.token_ids[:-1])])
         expected = AutoModelForCausalLM.from_pretrained(model)(ids).logits[0, -3:].log_softmax(-1)

@@ -40,6 +40,14 @@ def test_the_host_is_loopback_unless_one_is_named(parse, words, host):
     assert parse(*words).host == host
 
 
+def test_each_server_has_a_seed_of_its_own(parse):
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+
+    another = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    assert parse("serve", "m").seed != another.seed
+    assert parse("serve", "m", "--seed=0").seed == parse(*BATCH).seed == 0
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("joined", [True, False])
 def test_a_config_file_is_read_however_it_is_named_and_saved(parse, config, joined, encoding):

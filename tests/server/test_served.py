@@ -92,6 +92,15 @@ class TestGenerating:
 
 
 @full
+def test_fresh_replicas_draw_differently(worded_model):
+    body, texts = {"prompt": "a", "temperature": 2, "max_tokens": 16, "ignore_eos": True}, set()
+    for _ in range(2):
+        with server(worded_model) as replica:
+            texts.add(ask(replica, "POST", "/v1/completions", body).json()["choices"][0]["text"])
+    assert len(texts) == 2
+
+
+@full
 def test_a_pooling_server_and_the_death_of_its_engine(template):
     model = "sentence-transformers/all-MiniLM-L6-v2"
     with server(model, template, env={**LIMIT, "VLLM_API_KEY": "k"}) as running:

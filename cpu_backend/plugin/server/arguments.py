@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import secrets
 from typing import Any
 
 from vllm import envs
@@ -37,6 +38,8 @@ def _is_grpc(parser: argparse.ArgumentParser) -> bool:
 def set_defaults(parser: argparse.ArgumentParser) -> None:
     if _is_http(parser):  # The user's own middleware is appended to the default.
         parser.set_defaults(host=LOOPBACK, middleware=[_KEY_MIDDLEWARE])
+        # With vLLM's seed of 0, all replicas would answer an unseeded prompt alike.
+        parser.set_defaults(seed=secrets.randbits(32))
     elif _is_batch(parser):  # It falls back on --url where --host is not given.
         parser.set_defaults(url=LOOPBACK)
     elif _is_grpc(parser):
