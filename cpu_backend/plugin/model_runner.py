@@ -101,7 +101,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.prompt_logprobs_worker = PromptScorer(
             states,
             self.batch,
-            self.model.compute_logits,
+            lambda hidden: self.model.compute_logits(hidden),  # A pooling model has none.
             normalize=self.model_config.logprobs_mode.endswith("logprobs"),
         )
         if (axes := getattr(self.model_state, "rope_state", None)) is not None:
