@@ -35,22 +35,16 @@ def score(model, **options):
 
 
 @pytest.mark.parametrize("tied", [True, pytest.param(False, marks=full)])
-def test_a_rerankers_head_follows_its_tokenizer(tmp_path, caplog_vllm, tied):
+def test_a_rerankers_head_follows_its_tokenizer(tmp_path, caplog, monkeypatch, tied):
     model = tiny_model(tmp_path, "qwen3", tie_word_embeddings=tied)
     logits = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([PROMPT])).logits[0, -1]
     for no, yes, warm in ((10, 11, False), (12, 10, False), (10, 11, True)):
         save_tokenizer(tmp_path, no=no, yes=yes)
-        caplog_vllm.clear()
+        caplog.clear()
+        # A process's first engine sets the logger up again.
+        monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
         assert score(model) == pytest.approx((logits[yes] - logits[no]).sigmoid().item(), abs=1e-4)
-        assert ("Found the weights" in caplog_vllm.text) == warm
-
-
-@pytest.fixture
-def caplog_vllm(caplog, monkeypatch):
-    import vllm  # noqa: F401  # Its import sets up the logger.
-
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    return caplog
+        assert ("Found the weights" in caplog.text) == warm
 
 
 @full
@@ -62,7 +56,9 @@ def test_a_token_that_the_tokenizer_lacks_is_refused(tmp_path):
 
 
 @full
-def test_a_reranker_without_the_output_head_is_refused(tmp_path):
+def test_a_reranker_without_the_output_head_is_refused(tmp_path, request):
+    torch.use_deterministic_algorithms(True)  # Uninitialized memory is then NaN.
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     model = tiny_model(tmp_path, "qwen3")
     AutoModel.from_pretrained(model).save_pretrained(tmp_path)
     save_tokenizer(tmp_path, no=10, yes=11)

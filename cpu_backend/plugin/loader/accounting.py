@@ -127,6 +127,8 @@ class Ledger:
                 self._current = name
             yield name, tensor
             self._current = None
+        # Now, before vLLM makes a classifier from the uninitialized rows of a missing head.
+        token_head.require_source(self._config, len(self._tables))
 
     def _culprit(self, error: Exception) -> str | None:
         """The tensor that the model was given last, unless it took them all before it began."""

@@ -26,11 +26,11 @@ def token_ids(config: ModelConfig) -> list[int]:
     return ids
 
 
-def require_source(config: ModelConfig, tables_read: int) -> None:
+def require_source(config: ModelConfig, tables: int) -> None:
     """vLLM deletes the output head before it looks for missing weights."""
     parts = (config.hf_config, config.hf_text_config)
     tied = any(getattr(part, "tie_word_embeddings", False) for part in parts)
-    if _tokens(config) and not tied and tables_read < 2:
+    if _tokens(config) and not tied and tables < 2:
         raise Refusal(
             "The checkpoint lacks the output head from which classifier_from_token takes its "
             "rows. Use the checkpoint of the generating model, or remove that setting."
