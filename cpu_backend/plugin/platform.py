@@ -75,10 +75,20 @@ class CPUBackendPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        if any(map(math.isnan, (getattr(params, "logit_bias", None) or {}).values())):
-            from vllm.exceptions import VLLMValidationError
+        from vllm.exceptions import VLLMValidationError
 
+        if any(map(math.isnan, (getattr(params, "logit_bias", None) or {}).values())):
             raise VLLMValidationError("logit_bias must not be NaN.", parameter="logit_bias")
+        match (getattr(params, "extra_kwargs", None) or {}).get("compressed_token_type_ids"):
+            case None:
+                pass
+            case [int(start), int(stop)] if 0 <= start <= stop < 2**31:
+                pass
+            case other:
+                raise VLLMValidationError(
+                    f"compressed_token_type_ids is {other!r}. Give the start and the end of the "
+                    "second text, as two token positions."
+                )
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:

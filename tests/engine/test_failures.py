@@ -6,7 +6,8 @@ import pickle
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, BertConfig, RobertaConfig
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from tests.engine.support import (
@@ -170,6 +171,10 @@ def test_a_float32_embedder_stays_float32_and_a_spoiled_vector_fails(tmp_path):
     prompts = [SOUND[:9], [5, POISON], SOUND[9:20]]
     with engine(str(tmp_path), dtype="auto", enforce_eager=True) as llm:
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        for types in (3, [1, 2, 3], ["a", "b"]):
+            params = PoolingParams(extra_kwargs={"compressed_token_type_ids": types})
+            with pytest.raises(VLLMValidationError, match="two token positions"):
+                llm.embed(inputs[:1], pooling_params=params, use_tqdm=False)
         before, failed, after = llm.embed(inputs, use_tqdm=False)
     for result in (before, after):
         expected = reference(torch.tensor([result.prompt_token_ids])).last_hidden_state[0, 0]
