@@ -20,7 +20,9 @@ from benchmarks import (
     neighbour,
     ours,
     overlap,
+    python_time,
     ranks,
+    release,
     scaling,
     serving,
     soak,
@@ -36,6 +38,8 @@ from cpu_backend.errors import Refusal
 
 MEASUREMENTS = {
     "speed": (speed, speed_report.render, list(ours.FORMATS)),
+    "release": (release, contest.render, list(ours.FORMATS)),
+    "python-time": (python_time, contest.render, ["4-bit"]),
     "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
     "load": (load, load.render, list(ours.FORMATS)),
     "serving": (serving, serving.render, ["4-bit"]),
@@ -43,7 +47,7 @@ MEASUREMENTS = {
     "mapping": (mapping, mapping.render, ["4-bit"]),
     "ranks": (ranks, contest.render, ["16-bit", "4-bit"]),
     "overlap": (overlap, contest.render, ["4-bit"]),
-    "embedding": (embedding, contest.render, ["16-bit"]),
+    "embedding": (embedding, contest.render, ["16-bit", "8-bit"]),
     "experts": (experts, contest.render, ["16-bit"]),
     "neighbour": (neighbour, contest.render, ["4-bit"]),
     "checkpoints": (checkpoints, contest.render, ["4-bit"]),
@@ -75,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     contests = [name for name, (_, render, _) in MEASUREMENTS.items() if render is contest.render]
     for name in ("speed", *contests):
         add[name]("--rounds", type=positive, default=5)
+    for name in ("release", "python-time"):
+        add[name]("python", help="the Python of the environment that has the other installation")
     add["overlap"]("--delay", type=positive, default=5, help="milliseconds, in each direction")
     add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")
     add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")

@@ -21,7 +21,7 @@ from benchmarks.workspace import (
     verdict,
 )
 from cpu_backend.cli.bench_table import table
-from cpu_backend.plugin.workloads import Engine
+from cpu_backend.plugin.benchmark import Engine
 
 TOPICS = ("assignment", "naming", "exceptions", "import", "objects", "compound")
 TEXT = "\n".join(topics[name] for name in TOPICS)

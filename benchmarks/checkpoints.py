@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import accuracy, contest, ours
 from benchmarks.workspace import LARGE_MODEL, cached, checkpoint, run, say
-from cpu_backend.plugin.workloads import BATCH, DECODE, PREFILL, Engine, Phase, Workload
+from cpu_backend.plugin.benchmark import BATCH, DECODE, PREFILL, Engine, Phase, Workload
 
 TARGET, MOST_KL = 0.95, 0.004
 SCHEMES = ("gptq-4-128-sym", "gptq-4-128-ordered", "awq-4-128", "W4A16", "W8A8", "FP8_DYNAMIC")

@@ -1,4 +1,4 @@
-"""Two sides that take turns at one measurement, where more is better."""
+"""Two sides that take turns at one measurement. More is better, unless its row says otherwise."""
 
 from collections.abc import Callable
 from statistics import median
@@ -20,19 +20,21 @@ def hold(
             :: -1 if number % 2 else 1
         ]:
             row[name].append(side(number))
-        say(f"[{number}/{rounds}] {case}: {row['subject'][-1]:.1f}, {row['baseline'][-1]:.1f}")
+        say(f"[{number}/{rounds}] {case}: {row['subject'][-1]:.4g}, {row['baseline'][-1]:.4g}")
     return {"case": case, "target": target, **{name: runs[1:] for name, runs in row.items()}}
 
 
 def render(report: dict[str, Any]) -> str:
     def cells(row: dict[str, Any]) -> list[str]:
         ratio = median(row["subject"]) / median(row["baseline"])
-        figures = [spread(row["subject"]), spread(row["baseline"]), f"{ratio:.2f}"]
+        digits = 1 if median(row["baseline"]) > 5 else 3
+        figures = [spread(row["subject"], digits), spread(row["baseline"], digits), f"{ratio:.2f}"]
         target = row["target"]
+        met = target and (ratio <= target if row.get("less_is_better") else ratio >= target)
         return [
             row["case"],
             *figures,
-            *([str(target), verdict(ratio >= target)] if target else ["", ""]),
+            *([str(target), verdict(met)] if target else ["", ""]),
         ]
 
     header = ["unit and case: baseline", "measured", "baseline", "ratio", "target", ""]

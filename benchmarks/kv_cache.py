@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import accuracy, contest, ours
 from benchmarks.targets import LONG
 from benchmarks.workspace import LARGE_MODEL
-from cpu_backend.plugin.workloads import Engine
+from cpu_backend.plugin.benchmark import Engine
 
 DTYPES = ("int8_per_token_head", "fp8_e4m3", "fp8_e5m2")
 TARGET, LEAST_TOKENS, MOST_KL = 1, 1.8, 0.01

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.workspace import LARGE_MODEL, checkpoint, empty_store, verdict
 from cpu_backend.cli.bench_table import table
-from cpu_backend.plugin.workloads import Engine
+from cpu_backend.plugin.benchmark import Engine
 
 MOST_OVERHEAD_BYTES = 2e9
 MOST_LOAD_SECONDS = 60

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL, empty_store
 from cpu_backend.cli.bench_table import spread, table
-from cpu_backend.plugin.workloads import Engine, Workload
+from cpu_backend.plugin.benchmark import Engine, Workload
 
 _DECODE = Workload(streams=1, prompt_tokens=1, steps=24)
 

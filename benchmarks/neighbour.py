@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import contest, ours
 from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL
-from cpu_backend.plugin.workloads import DECODE, Engine
+from cpu_backend.plugin.benchmark import DECODE, Engine
 
 TARGET = 0.35
 

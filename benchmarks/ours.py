@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.workspace import say
 from cpu_backend.host.settings import ISA
-from cpu_backend.plugin.workloads import WARM_UP, Engine, open_engine
+from cpu_backend.plugin.benchmark import WARM_UP, Engine, open_engine
 
 T = TypeVar("T")
 

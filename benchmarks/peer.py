@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.workspace import BenchmarkError, run
-from cpu_backend.plugin.workloads import WARM_UP, Phase, Workload
+from cpu_backend.plugin.benchmark import WARM_UP, Phase, Workload
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import contest, ours
 from benchmarks.workspace import LARGE_MODEL
-from cpu_backend.plugin.workloads import DECODE, Engine
+from cpu_backend.plugin.benchmark import DECODE, Engine
 
 ALL_REDUCE_TARGET, DECODE_TARGET = 5, 0.85
 _FLAGS = ["--tensor-parallel-size", "2", "--worker-extension-cls", f"{__name__}.AllReduces"]

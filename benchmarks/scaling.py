@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.workspace import SMALL_MODEL, verdict
 from cpu_backend.cli.bench_table import table
-from cpu_backend.plugin.workloads import Engine, Workload
+from cpu_backend.plugin.benchmark import Engine, Workload
 
 _PROMPT, _STEPS, _ROUNDS = 64, 32, 3
 

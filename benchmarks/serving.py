@@ -12,7 +12,7 @@ from benchmarks.machine import COMMANDS
 from benchmarks.server import serve
 from benchmarks.workspace import LARGE_MODEL, BenchmarkError, run, say, verdict
 from cpu_backend.cli.bench_table import spread, table
-from cpu_backend.plugin.workloads import Engine, Workload
+from cpu_backend.plugin.benchmark import Engine, Workload
 
 CONCURRENCIES = (1, 16)
 PROMPT_TOKENS, NEW_TOKENS = 16, 64

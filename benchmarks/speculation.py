@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks import ours
 from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL, BenchmarkError, say, verdict
 from cpu_backend.cli.bench_table import table
-from cpu_backend.plugin.workloads import Engine
+from cpu_backend.plugin.benchmark import Engine
 
 PROMPTS = Path(__file__).resolve().parents[2] / "shared" / "prompts.json"
 NEW_TOKENS = 96

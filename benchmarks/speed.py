@@ -13,7 +13,7 @@ from benchmarks import llama_build, load, machine, ours
 from benchmarks.peer import Peer
 from benchmarks.targets import GGUF_KINDS, LONG, TARGETS, Target
 from benchmarks.workspace import BenchmarkError, say
-from cpu_backend.plugin.workloads import Engine, Phase, Workload
+from cpu_backend.plugin.benchmark import Engine, Phase, Workload
 
 Samples = list[dict[Phase, float]]
 

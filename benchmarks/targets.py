@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL
-from cpu_backend.plugin.workloads import BATCH, DECODE, PREFILL, Phase, Workload
+from cpu_backend.plugin.benchmark import BATCH, DECODE, PREFILL, Phase, Workload
 
 LONG = Workload(streams=1, prompt_tokens=4096, steps=64)
 

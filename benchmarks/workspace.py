@@ -20,7 +20,7 @@ class BenchmarkError(RuntimeError):
 
 
 def directory() -> Path:
-    """The cache, outside the checkout: it grows to some 12 GB."""
+    """The cache, outside the checkout."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cpu-backend-bench"
     path = Path(os.environ.get("CPU_BACKEND_BENCH_DIR") or default).resolve()
     path.mkdir(parents=True, exist_ok=True)

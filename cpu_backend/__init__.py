@@ -3,17 +3,20 @@
 
 def platform_plugin() -> str | None:
     """Name our platform class, or None where vLLM should use another platform."""
-    from cpu_backend.plugin import activation
+    from cpu_backend.plugin import entry
 
-    return activation.PLATFORM if activation.wanted() else None
+    return entry.PLATFORM if entry.wanted() else None
 
 
 def general_plugin() -> None:
     """Make our registrations. vLLM calls this in every process, whatever the platform."""
-    from cpu_backend.plugin import activation
+    from cpu_backend.plugin import entry
 
-    if activation.confirm():
-        from cpu_backend.plugin import compat, quantization
+    if entry.confirm():
+        from cpu_backend.plugin import models
+        from cpu_backend.plugin.compat import patches
+        from cpu_backend.plugin.quantization import methods
 
-        compat.install()
-        quantization.register()
+        patches.install(patches.ENGINE)
+        methods.register()
+        models.register()

@@ -1,6 +1,6 @@
 """Builds the native libraries: the runtime, and the kernels once per instruction set.
 
-setup.py calls `build`. Run this file to rebuild in place; only what changed is compiled.
+setup.py calls `build`. Run this file to rebuild in place; ninja compiles only what changed.
 A tuned variant that the compiler cannot compile is left out with a warning.
 """
 
@@ -13,9 +13,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,34 +89,34 @@ class Compiler:
         sys.stderr.write(result.stderr)
         return result.stdout
 
-    def compile(self, source: Path, flags: Sequence[str]) -> Path:
-        program = os.path.realpath(shutil.which(self.command[0]) or self.command[0])
-        recipe = (program, self.command[1:], flags, source)
-        key = hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
-        target = self.objects / f"{source.stem}-{key}.o"
-        listing = target.with_suffix(".d")
-        if not listing.exists() or is_stale(target, dependencies(listing)):
-            started = time.time()
-            self.run(*flags, "-MMD", "-MF", listing, "-c", source, "-o", target)
-            os.utime(target, (started, started))  # An edit made meanwhile is not in it.
-        return target
+    def object_of(self, unit: Unit) -> Path:
+        """Builds that compile a unit in the same way share its object."""
+        program = os.path.realpath(self.command[0])
+        key = hashlib.sha256(repr((program, self.command[1:], unit)).encode()).hexdigest()[:12]
+        return self.objects / f"{unit[0].stem}-{key}.o"
+
+    def compile(self, units: Collection[Unit]) -> list[Path]:
+        """Has ninja bring the objects up to date. After an error, it still compiles the others."""
+        lines = ["rule compile", " command = $line", " depfile = $out.d"]
+        for source, flags in units:
+            name = self.object_of((source, flags)).name
+            words = [*self.command, *flags, "-MMD", "-MF", f"{name}.d", "-c", source, "-o", name]
+            line = shlex.join(map(str, words)).replace("$", "$$")
+            lines += [f"build {name}: compile", f" line = {line}"]
+        (self.objects / "build.ninja").write_text("\n".join(lines) + "\n")
+        jobs = len(os.sched_getaffinity(0))
+        command = ["ninja", "--quiet", "-k0", f"-j{jobs}"]
+        result = subprocess.run(command, cwd=self.objects, capture_output=True, text=True)
+        if result.returncode:
+            raise BuildError(result.stdout + result.stderr)
+        sys.stderr.write(result.stdout.replace("ninja: no work to do.\n", ""))
+        return [self.object_of(unit) for unit in units]
 
     def link(self, target: Path, inputs: Sequence[Path], *flags: str) -> None:
         # A process that has the old file mapped keeps it.
         draft = target.with_name(f".{target.name}.tmp")
         self.run(*inputs, *flags, "-Wl,-rpath,$ORIGIN", "-o", draft)
         draft.replace(target)
-
-
-def dependencies(listing: Path) -> list[Path]:
-    return [Path(word) for word in shlex.split(listing.read_text().replace("\\\n", " "))[1:]]
-
-
-def is_stale(target: Path, inputs: Sequence[Path]) -> bool:
-    if not target.exists():
-        return True
-    built = target.stat().st_mtime_ns
-    return any(not path.exists() or path.stat().st_mtime_ns > built for path in inputs)
 
 
 def find_compiler(objects: Path, extra_flags: Sequence[str]) -> Compiler:
@@ -129,7 +128,8 @@ def find_compiler(objects: Path, extra_flags: Sequence[str]) -> Compiler:
         raise BuildError(
             f"cpu-backend needs a C++17 compiler, but found no {tried}. {INSTALL_HINT}"
         )
-    compiler = Compiler([*command, *FLAGS, *extra_flags], objects)
+    found = shutil.which(command[0]) or command[0]  # ninja runs it from another folder.
+    compiler = Compiler([os.path.abspath(found), *command[1:], *FLAGS, *extra_flags], objects)
     probe = objects / "probe.cpp"
     probe.write_text("#include <omp.h>\nint main() { return omp_pause_resource_all({}); }\n")
     try:
@@ -138,6 +138,8 @@ def find_compiler(objects: Path, extra_flags: Sequence[str]) -> Compiler:
         raise BuildError(
             f"{command[0]} is not a C++17 compiler with OpenMP 5. {INSTALL_HINT}\n{error}"
         ) from None
+    if shutil.which("ninja") is None:
+        raise BuildError("cpu-backend is built with ninja. Run `pip install ninja`.")
     return compiler
 
 
@@ -199,20 +201,18 @@ def build(output: Path, objects: Path, options: Options | None = None) -> list[P
     optional = {library_of(name) for name in VARIANTS if name not in required}
     output.mkdir(parents=True, exist_ok=True)
     objects.mkdir(parents=True, exist_ok=True)
-    cpus = len(os.sched_getaffinity(0))
     written = []
-    with (objects / "lock").open("w") as lock, ThreadPoolExecutor(cpus) as pool:
+    with (objects / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         compiler = find_compiler(objects, options.flags)
         parts = plan(compiler.run("-dumpmachine"), options)
-        units = dict.fromkeys(unit for part in parts.values() for unit in part)
-        jobs = {unit: pool.submit(compiler.compile, *unit) for unit in units}
+        with suppress(BuildError):  # The loop below finds which library an error belongs to.
+            compiler.compile(dict.fromkeys(unit for part in parts.values() for unit in part))
         for name, part in parts.items():
             try:
-                inputs = [jobs[unit].result() for unit in part]
+                inputs = compiler.compile(part)
             except BuildError as error:
                 if name not in optional:
-                    pool.shutdown(cancel_futures=True)
                     raise
                 written.append(drop(output / name, error))
                 continue

@@ -7,7 +7,7 @@ import time
 
 from cpu_backend.cli.bench import positive
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.workloads import open_engine
+from cpu_backend.plugin.benchmark import open_engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

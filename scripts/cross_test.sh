@@ -75,7 +75,7 @@ check_dispatch() {
 
 install_tools
 say "Building for $arch"
-CXX=$triple-g++ "$PYTHON" csrc/build.py --tests --output "$output"
+CXX=$triple-g++ build_native --tests --output "$output"
 for row in "${models[@]}"; do check_dispatch "${row%% *}" "${row#* }"; done
 
 declare -A running

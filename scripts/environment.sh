@@ -58,13 +58,20 @@ show_progress() {
     -e 's/^Installing collected.*/    Unpacking the packages, which is the longest step/p' >&2
 }
 
+# Runs csrc/build.py with these arguments, on the system's ninja or else on one from PyPI.
+# shellcheck disable=SC2120 # Only other scripts give it any.
+build_native() {
+  command -v ninja >/dev/null || provide ninja ninja ninja
+  PATH=$PATH:$VENVS/ninja/bin "$PYTHON" "$ROOT/csrc/build.py" "$@"
+}
+
 # Activates an environment that holds vLLM and this checkout.
 use_vllm() {
   local version
   check_python
   # First, so that a missing compiler is reported before the long install.
   say "Building the native code, where it has changed"
-  "$PYTHON" "$ROOT/csrc/build.py" >&2
+  build_native >&2
   version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/vllm.txt")
   provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 to 9 minutes" \
     -r requirements/vllm.txt -r requirements/test.txt --editable .

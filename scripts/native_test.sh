@@ -3,7 +3,9 @@
 # AddressSanitizer and UndefinedBehaviorSanitizer. On x86, that second run covers all variants,
 # with the instructions beyond AVX2 in software.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+# shellcheck source=scripts/environment.sh
+source "$(dirname "$0")/environment.sh"
+cd "$ROOT"
 
 # The tests oversubscribe the CPUs, where spinning only wastes time.
 export OMP_WAIT_POLICY=passive
@@ -23,11 +25,11 @@ if [[ $(uname -m) == x86_64 ]]; then
   fi
 fi
 
-python3 csrc/build.py --tests --output build/native
+build_native --tests --output build/native
 echo "On this CPU:"
 build/native/native_tests
 
 sanitizers="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-python3 csrc/build.py --tests "${emulate[@]}" --output build/sanitized --flags="$sanitizers"
+build_native --tests "${emulate[@]}" --output build/sanitized --flags="$sanitizers"
 echo "Sanitized${emulate[*]:+, and emulated beyond AVX2}:"
 build/sanitized/native_tests

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gives a wheel its manylinux tag, and fails if that would bundle any library.
+# Gives a wheel its manylinux tag, and fails if that would bundle any library or if it lacks a variant.
 #
 # A bundled libgomp gets a name of its own, so it would run a second pool of threads beside
 # PyTorch's, on the same cores. Left out, it resolves to the one that PyTorch has loaded.
@@ -12,4 +12,5 @@ for wheel in "$2"/*.whl; do
     echo "error: $wheel bundles the libraries above." >&2
     exit 1
   fi
+  python3 "$(dirname "$0")/check_wheel.py" "$wheel"
 done

@@ -7,7 +7,8 @@ scripts=$(dirname "$(realpath "$0")")
 if command -v cpu-backend >/dev/null; then
   exec cpu-backend serve --numactl "$@"
 fi
-# Planning needs only the standard library, so a look at it should not start the long install.
+# Planning needs only the standard library, and PyYAML if --config names a file. So a look at the
+# plan does not start the long install.
 if (($# == 0)) || [[ " $* " =~ \ (--dry-run|--help|-h)\  ]]; then
   PYTHONPATH=$scripts/.. exec "${PYTHON:-python3}" -m cpu_backend.cli serve --numactl "$@"
 fi

@@ -17,4 +17,5 @@ done
 use_vllm
 cd "$ROOT"
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
-exec pytest "${selection[@]}" "${arguments[@]}"
+# Most of the time goes to Python on one core, so two files run at a time.
+exec pytest --numprocesses 2 --dist loadfile "${selection[@]}" "${arguments[@]}"

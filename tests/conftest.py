@@ -1,5 +1,6 @@
 """Settings and fixtures for the whole suite. Nothing here imports torch or vLLM until asked to."""
 
+import gc
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import pytest
 from tests.engine.servers import Server, server
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+# Two test processes share the cores, so their engines must not spin. Servers keep the default.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -17,6 +20,13 @@ def pytest_configure(config: pytest.Config) -> None:
     folder = tempfile.TemporaryDirectory(prefix="cpu-backend-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ.update(CPU_BACKEND_CACHE_DIR=folder.name, CPU_BACKEND_CACHE_SIZE="auto")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def thaw() -> Iterator[None]:
+    """Lets the garbage go that was still alive when an engine of this file froze the heap."""
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

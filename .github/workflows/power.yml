@@ -21,7 +21,7 @@ jobs:
     runs-on: ${{ vars.POWER_RUNNER }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - name: Every variant, and dispatch on older CPUs
         run: scripts/cross_test.sh ppc64le
       - name: The variants that the runner has, on its own CPU
@@ -36,6 +36,6 @@ jobs:
       PIP_EXTRA_INDEX_URL: https://wheels.developerfirst.ibm.com/ppc64le/linux
       PIP_PREFER_BINARY: "1"
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - run: sudo apt-get update && sudo apt-get install -y g++ numactl python3-dev python3-venv
       - run: scripts/test.sh

@@ -21,11 +21,11 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - if: matrix.emulated
-        uses: docker/setup-qemu-action@v3
+        uses: docker/setup-qemu-action@v4
       - run: pipx run --spec 'cibuildwheel>=3,<4' cibuildwheel --archs ${{ matrix.arch }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.arch }}
           path: wheelhouse/*.whl

@@ -9,13 +9,13 @@ from statistics import median
 from typing import Any
 
 from cpu_backend.cli.bench_table import share, spread, table
-from cpu_backend.plugin import workloads
-from cpu_backend.plugin.workloads import Engine, Phase, Workload
+from cpu_backend.plugin import benchmark
+from cpu_backend.plugin.benchmark import Engine, Phase, Workload
 
 CASES: dict[str, tuple[Workload, Phase]] = {
-    "prefill": (workloads.PREFILL, "prefill"),
-    "decode": (workloads.DECODE, "decode"),
-    "batch": (workloads.BATCH, "decode"),
+    "prefill": (benchmark.PREFILL, "prefill"),
+    "decode": (benchmark.DECODE, "decode"),
+    "batch": (benchmark.BATCH, "decode"),
 }
 
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
     if not rest or rest[0].startswith("-"):
         parser.error("name the model first: a Hugging Face name or a folder")
     model, *flags = rest
-    with workloads.open_engine(model, flags) as engine:
+    with benchmark.open_engine(model, flags) as engine:
         report = {"model": model, "flags": flags} | measure(engine, options.rounds)
     print(json.dumps(report, indent=2) if options.json else render(report))
     return 0
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
 
 def measure(engine: Engine, rounds: int) -> dict[str, Any]:
     fitted = {name: engine.fit(workload) for name, (workload, _) in CASES.items()}
-    engine.run(engine.fit(workloads.WARM_UP))
+    engine.run(engine.fit(benchmark.WARM_UP))
     weights, limits = engine.weights(), engine.limits()
     cases = {}
     for name, (_, phase) in CASES.items():
@@ -92,7 +92,7 @@ def render(report: dict[str, Any]) -> str:
         "in float32; integer kernels can exceed that.",
         table(["", "streams x (prompt + steps)", "tokens/s", "GB/s", "GFLOP/s"], speeds),
         table(["share of time", *cases], breakdown),
-        '"other" is all that is not replayed: scheduling, sampling and eager steps.',
+        '"other" is the Python around the ops: scheduling, filling the batch and detokenizing.',
     )
     return "\n\n".join(sections)
 

@@ -87,5 +87,5 @@ def _start(command: Command) -> subprocess.Popen[bytes]:
 
 
 def _set_affinity(command: Command) -> None:
-    if command.cpus and hasattr(os, "sched_setaffinity"):
+    if command.cpus:
         os.sched_setaffinity(0, command.cpus)

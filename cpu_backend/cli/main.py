@@ -11,7 +11,7 @@ from cpu_backend.errors import Refusal
 # Each is a module of this package with `main(argv) -> int`, imported only when it is asked for.
 _COMMANDS = {
     "doctor": "describe this machine, its problems and their cures",
-    "plan": "show where each rank's threads and memory would go",
+    "plan": "show where each rank's threads and memory would go, and what a model needs",
     "serve": "start vllm serve with the planned environment",
     "bench": "measure a model's speed against this machine's limits",
     "cache": "list, verify or prune the store of packed weights",

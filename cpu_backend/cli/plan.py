@@ -1,8 +1,9 @@
-"""Show where each rank's threads and memory would go."""
+"""Show where each rank's threads and memory would go, and what a model needs."""
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from cpu_backend.cli import report
 from cpu_backend.host.detect import read_machine
@@ -11,10 +12,15 @@ from cpu_backend.host.machine import Machine
 from cpu_backend.host.placement import place
 from cpu_backend.host.plan import Plan
 from cpu_backend.host.settings import read_settings
+from cpu_backend.host.units import format_bytes
+
+if TYPE_CHECKING:  # Without a model, this command needs neither torch nor vLLM.
+    from cpu_backend.plugin.planning import ModelPlan
 
 
 def main(argv: Sequence[str]) -> int:
     parser = report.parser("plan", __doc__)
+    parser.usage = "%(prog)s [--json] [--sysroot DIR] [--ranks N | MODEL [vLLM flags]]"
     parser.add_argument(
         "--ranks",
         type=int,
@@ -22,11 +28,54 @@ def main(argv: Sequence[str]) -> int:
         metavar="N",
         help="tensor x pipeline x data-parallel ranks on this machine (default: 1)",
     )
-    options = parser.parse_args(argv)
+    options, rest = parser.parse_known_args(argv)
+    if rest and rest[0].startswith("-"):
+        parser.error(f"{rest[0]} is no option of plan. vLLM's flags follow the model's name.")
+    if rest and options.ranks != 1:
+        parser.error("with a model, give --tensor-parallel-size and its kin in place of --ranks")
     machine = read_machine(options.sysroot)
-    plan = place(machine, options.ranks, read_settings())
-    print(json.dumps(_as_json(plan)) if options.json else "\n".join(_as_text(machine, plan)))
+    if rest:
+        from cpu_backend.plugin.planning import plan_model
+
+        model = plan_model(rest[0], rest[1:], machine, is_here=options.sysroot is None)
+        plan = replace(model.placement, warnings=model.problems)
+    else:
+        model, plan = None, place(machine, options.ranks, read_settings())
+    if options.json:
+        print(json.dumps(_as_json(plan) | ({"model": _model_as_json(model)} if model else {})))
+    else:
+        print("\n".join(_as_text(machine, plan, model)))
     return 0
+
+
+def _model_as_json(model: "ModelPlan") -> dict[str, Any]:
+    return {
+        "weights_bytes": model.demand.weights,
+        "kv_bytes_per_request": model.request_bytes,
+        "working_bytes": model.demand.fixed - model.demand.weights,
+        "fits": model.cache is not None,
+        "decode_tokens_per_s": model.decode_tokens_per_second,
+    }
+
+
+def _model_as_text(model: "ModelPlan") -> Iterator[str]:
+    demand = model.demand
+    sizes = {
+        "weights": demand.weights,
+        "working memory, with the processes": demand.working,
+        "LoRA adapters": demand.adapters,
+        "images and sound": demand.media,
+        f"KV cache for a request of {model.request_tokens:,} tokens": model.request_bytes,
+    }
+    yield "The model needs, on each rank:"
+    yield from (f"  {format_bytes(size):>11}  {name}" for name, size in sizes.items() if size)
+    if model.cache is None:
+        yield "It does not fit."
+    else:
+        yield f"It fits. KV cache: {format_bytes(model.cache.size)} ({model.cache.reason})."
+    if rate := model.decode_tokens_per_second:
+        yield f"This machine's memory bandwidth allows one stream up to {rate:.1f} tokens/s."
+    yield ""
 
 
 def _as_json(plan: Plan) -> dict[str, Any]:
@@ -48,7 +97,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _as_text(machine: Machine, plan: Plan) -> Iterator[str]:
+def _as_text(machine: Machine, plan: Plan, model: "ModelPlan | None") -> Iterator[str]:
     yield from report.machine_map(machine, plan)
     yield ""
     for index, rank in enumerate(plan.ranks):
@@ -58,4 +107,6 @@ def _as_text(machine: Machine, plan: Plan) -> Iterator[str]:
         yield "  " + " ".join(f"{name}={value}" for name, value in rank.env.items())
     yield f"CPUs kept for the scheduler: {format_ids(plan.reserved_cpus)}"
     yield ""
+    if model is not None:
+        yield from _model_as_text(model)
     yield from report.problem_list(plan.warnings)

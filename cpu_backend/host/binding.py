@@ -70,10 +70,6 @@ class Binding:
             mempolicy.restrict(())
 
 
-def can_bind() -> bool:
-    return hasattr(os, "sched_setaffinity") and _TASKS.is_dir()
-
-
 def landed(team: Sequence[int]) -> list[frozenset[int]]:
     """The CPUs that the kernel really lets each thread run on."""
     return [frozenset(os.sched_getaffinity(thread)) for thread in team]

@@ -26,9 +26,9 @@ def read_machine(sysroot: Path | None = None) -> Machine:
     memory = read_memory(root, "proc/meminfo")
     if live:
         # The kernel's answer covers cpusets, and holds where a container fakes or hides /sys.
-        allowed = _affinity()
+        allowed = frozenset(os.sched_getaffinity(0))
         online |= allowed
-        memory = memory or _portable_memory()
+        memory = memory or _system_memory()
     else:
         allowed = _narrow(online, limits.cpus, _status(root, "Cpus_allowed_list"))
     if not online:
@@ -80,17 +80,7 @@ def _policy_nodes(root: Sysroot) -> frozenset[int]:
     return ids_in(match[1] if match else "")
 
 
-def _affinity() -> frozenset[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return frozenset(os.sched_getaffinity(0))
-    import psutil
-
-    # With no way to pin a thread or to learn the siblings, each core stands for one CPU.
-    return frozenset(range(psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
-
-
-def _portable_memory() -> Memory:
-    import psutil
-
-    memory = psutil.virtual_memory()
-    return Memory(memory.total, memory.available)
+def _system_memory() -> Memory:
+    """For a sandbox that hides /proc/meminfo."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    return Memory(page * os.sysconf("SC_PHYS_PAGES"), page * os.sysconf("SC_AVPHYS_PAGES"))

@@ -15,11 +15,17 @@ class Demand:
     working: int  # activations, logits and scratch at the largest step
     one_request: int  # KV cache of one request at full length: the least that can serve
     all_requests: int  # the most KV cache that running requests can hold
-    padding: int = 0  # the most that vLLM adds to `one_request` by grouping unlike layers
+    adapters: int = 0  # LoRA slots, and the adapters that are loaded
+    media: int = 0  # an encoder's peak, and the caches of its inputs and outputs
+
+    @property
+    def fixed(self) -> int:
+        """All but the KV cache."""
+        return self.weights + self.working + self.adapters + self.media
 
 
 @dataclass(frozen=True)
-class Wish:
+class CacheRequest:
     """What the user asked for: an exact size with its source, or a share of the memory."""
 
     size: int | None = None
@@ -33,26 +39,28 @@ class CacheSize:
     reason: str
 
 
-def least_memory(demand: Demand, wish: Wish) -> int:
+def least_memory(demand: Demand, cache_request: CacheRequest) -> int:
     """The budget below which `size_cache` refuses."""
-    return demand.weights + demand.working + (wish.size or demand.one_request)
+    return demand.fixed + (demand.one_request and (cache_request.size or demand.one_request))
 
 
-def size_cache(memory: Memory, demand: Demand, wish: Wish) -> CacheSize:
+def size_cache(memory: Memory, demand: Demand, cache_request: CacheRequest) -> CacheSize:
     """Size the cache within a rank's memory, as that was before its weights were loaded."""
-    room = memory.available - demand.weights - demand.working
+    room = memory.available - demand.fixed
     if room < demand.one_request:
         raise Refusal(
             f"The model does not fit: {_needs(demand)}, but {format_bytes(memory.available)} of "
-            f"this rank's {format_bytes(memory.total)} is available. {_cures(room)}"
+            f"this rank's {format_bytes(memory.total)} is available. {_cures(demand, room)}"
         )
-    if wish.size is not None:
-        return _exact(wish.size, wish.source, room, demand)
+    if not demand.one_request:
+        return CacheSize(0, "this model keeps none")
+    if cache_request.size is not None:
+        return _exact(cache_request.size, cache_request.source, room, demand)
 
-    if wish.utilization is not None:
-        share = int(memory.total * wish.utilization)
-        size = share - demand.weights - demand.working
-        reason = f"--gpu-memory-utilization {wish.utilization:g}"
+    if cache_request.utilization is not None:
+        share = int(memory.total * cache_request.utilization)
+        size = share - demand.fixed
+        reason = f"--gpu-memory-utilization {cache_request.utilization:g}"
         if size < demand.one_request:
             raise Refusal(
                 f"{reason} allows {format_bytes(share)} of {format_bytes(memory.total)}, but "
@@ -61,8 +69,8 @@ def size_cache(memory: Memory, demand: Demand, wish: Wish) -> CacheSize:
     else:
         # Prefix caching touches every block sooner or later, so the whole size becomes resident.
         size, reason = room // 2, "half of the memory left after the weights"
-        if size < demand.one_request + demand.padding:
-            size, reason = demand.one_request + demand.padding, "one request of --max-model-len"
+        if size < demand.one_request:
+            size, reason = demand.one_request, "one request of --max-model-len"
     return min(
         CacheSize(size, reason),
         CacheSize(room, "all the memory that is available"),
@@ -75,8 +83,7 @@ def _exact(size: int, source: str, room: int, demand: Demand) -> CacheSize:
     if size > room:
         raise Refusal(
             f"{source} asks for {format_bytes(size)} of KV cache for each rank, but only "
-            f"{format_bytes(room)} is left after {format_bytes(demand.weights)} of weights and "
-            f"{format_bytes(demand.working)} of working memory. Lower it, or drop it for an "
+            f"{format_bytes(room)} is left after {_parts(demand)}. Lower it, or drop it for an "
             "automatic size."
         )
     if size < demand.one_request:
@@ -87,15 +94,31 @@ def _exact(size: int, source: str, room: int, demand: Demand) -> CacheSize:
     return CacheSize(size, f"set by {source}")
 
 
+def _parts(demand: Demand, cache: int = 0) -> str:
+    parts = {
+        "weights": demand.weights,
+        "working memory": demand.working,
+        "LoRA adapters": demand.adapters,
+        "room for images and sound": demand.media,
+        "KV cache for one full-length request": cache,
+    }
+    *first, last = (f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
+    return " and ".join(filter(None, (", ".join(first), last)))
+
+
 def _needs(demand: Demand) -> str:
-    return (
-        f"it needs {format_bytes(least_memory(demand, Wish()))} ({format_bytes(demand.weights)} "
-        f"of weights, {format_bytes(demand.working)} of working memory and "
-        f"{format_bytes(demand.one_request)} of KV cache for one full-length request)"
-    )
+    total = least_memory(demand, CacheRequest())
+    return f"it needs {format_bytes(total)} ({_parts(demand, demand.one_request)})"
 
 
-def _cures(room: int) -> str:
+def _cures(demand: Demand, room: int) -> str:
+    if demand.adapters >= demand.one_request - room:
+        return "Lower --max-loras, --max-cpu-loras or --max-lora-rank, or free some memory."
+    if demand.media >= demand.one_request - room:
+        return (
+            "Lower --mm-processor-cache-gb, bound the size of items with --limit-mm-per-prompt, or "
+            "serve text alone with --language-model-only."
+        )
     smaller = "--quantization cpu_int8 or cpu_int4, choose a smaller model, or free some memory."
     if room <= 0:
         return f"No --max-model-len is short enough. Use {smaller}"

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import os
 import platform
-import sys
 from collections.abc import Collection
 
 _DEFAULT, _BIND = 0, 2
@@ -41,7 +40,7 @@ def restrict(nodes: Collection[int]) -> None:
 
 
 def _call(which: int, *arguments: object) -> None:
-    numbers = _SYSCALLS.get(platform.machine()) if sys.platform == "linux" else None
+    numbers = _SYSCALLS.get(platform.machine())
     if numbers is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     if ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(numbers[which]), *arguments) < 0:

@@ -2,15 +2,12 @@
 
 import ctypes
 import os
-import re
 from importlib import metadata
 from pathlib import Path
 
 from cpu_backend.host import settings as names
-from cpu_backend.host.detect import THIS_HOST
 from cpu_backend.host.settings import Settings
 
-_RUNTIME = re.compile(r"/\S*/lib(?:gomp|iomp5|omp)(?:-\w+)?\.so[^/\s]*")
 _POOLS = (names.OMP_THREADS, "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -59,8 +56,10 @@ def return_to_first_place(settings: Settings) -> None:
 
 def _places() -> list[frozenset[int]]:
     """The places of the runtime that started first: a later one saw only the first of them."""
-    paths = set(_RUNTIME.findall(THIS_HOST.text("proc/self/maps")))
-    found = (_places_of(ctypes.CDLL(path)) for path in sorted(paths) if Path(path).exists())
+    from threadpoolctl import ThreadpoolController  # A launcher's dry run works without it.
+
+    runtimes = ThreadpoolController().select(user_api="openmp").lib_controllers
+    found = (_places_of(runtime.dynlib) for runtime in runtimes)
     return max(found, key=lambda places: len(frozenset().union(*places)), default=[])
 
 

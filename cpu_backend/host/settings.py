@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +33,7 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 COMPILER = "CXX"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
-_DEFAULT_CACHE_SIZE = 50 << 30
+_LEAST_DEFAULT_CACHE_SIZE, _DEFAULT_SHARE_OF_DISK = 50 << 30, 0.25
 _OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _SWITCH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -94,8 +95,11 @@ def cache_dir(environ: Mapping[str, str] = os.environ) -> Path:
 
 
 def cache_size(environ: Mapping[str, str] = os.environ) -> int:
-    """The store's cap in bytes. 0 turns the store off."""
-    return size_or_zero(environ, CACHE_SIZE, _DEFAULT_CACHE_SIZE)
+    """The store's cap in bytes. 0 turns the store off. The default grows with the disk."""
+    folder = cache_dir(environ)
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    share = int(shutil.disk_usage(existing).total * _DEFAULT_SHARE_OF_DISK)
+    return size_or_zero(environ, CACHE_SIZE, max(share, _LEAST_DEFAULT_CACHE_SIZE))
 
 
 def size_or_zero(values: Mapping[str, str], name: str, default: int) -> int:

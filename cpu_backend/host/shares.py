@@ -127,13 +127,13 @@ def _by_rank(
     best = sorted(
         nodes, key=lambda n: (position[n], -len(nodes[n]), n not in machine.allowed_nodes)
     )
-    seats = dict.fromkeys(sorted(best[:ranks], key=lambda n: (position[n], n)), 1)
-    for _ in range(ranks - len(seats)):
-        seats[max(seats, key=lambda n: len(nodes[n]) / (seats[n] + 1))] += 1
+    req_indices = dict.fromkeys(sorted(best[:ranks], key=lambda n: (position[n], n)), 1)
+    for _ in range(ranks - len(req_indices)):
+        req_indices[max(req_indices, key=lambda n: len(nodes[n]) / (req_indices[n] + 1))] += 1
     return [
-        _part(nodes[node], seat, count) + _part(slow.get(node, []), seat, count)
-        for node, count in seats.items()
-        for seat in range(count)
+        _part(nodes[node], req_index, count) + _part(slow.get(node, []), req_index, count)
+        for node, count in req_indices.items()
+        for req_index in range(count)
     ]
 
 

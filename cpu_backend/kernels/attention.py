@@ -47,6 +47,7 @@ def paged_attention(
     ahead: torch.Tensor | None = None,
     cross: bool = False,
     code: int = 0,
+    chunk: int = 0,
 ) -> None:
     """Attends from query [tokens, heads, head size], whose own keys are already in the cache.
 
@@ -54,11 +55,11 @@ def paged_attention(
     longer than the batch. A token sees `window` keys, its own included, or all if that is 0.
     `alibi` and `sinks` are float32, one for each head. The int32 `ahead` lets each token see so
     many later ones of this step. With `cross`, the keys are another sequence's, and all are seen.
+    With `chunk`, a sequence is cut into parts of that size, and a token sees only its own.
     """
     tensors = (out, with_unit_stride(query), cache, block_table, query_starts, seq_lens)
-    native.launch(
-        Op("attention", (*tensors, alibi, sinks, ahead), (window, cross, code), (scale, soft_cap))
-    )
+    ints = (window, cross, code, chunk)
+    native.launch(Op("attention", (*tensors, alibi, sinks, ahead), ints, (scale, soft_cap)))
 
 
 @torch_op("encoder_attention", mutates=("out",))
@@ -71,10 +72,20 @@ def encoder_attention(
     scale: float,
     window: int = 0,
     soft_cap: float = 0.0,
+    alibi: torch.Tensor | None = None,
+    buckets: torch.Tensor | None = None,
+    by_query: torch.Tensor | None = None,
+    by_key: torch.Tensor | None = None,
 ) -> None:
     """Attends in both directions within each of the sequences that the int32 `starts` delimits.
 
     A token sees `window` keys to each side, its own included, or all if that is 0.
+
+    Relative positions: the int32 `buckets` is indexed from its middle by the key's position less
+    the query's, and its ends serve all greater distances. `by_query` and `by_key` are float32
+    [tokens, heads, buckets]. A product of query and key gains the bucket's entry in each, before
+    it is scaled.
     """
     tensors = (out, *map(with_unit_stride, (query, key, value)), starts)
-    native.launch(Op("encoder_attention", tensors, (window,), (scale, soft_cap)))
+    biases = (alibi, buckets, by_query, by_key)
+    native.launch(Op("encoder_attention", (*tensors, *biases), (window,), (scale, soft_cap)))

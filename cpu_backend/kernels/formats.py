@@ -1,24 +1,34 @@
-"""How packed weights are stored. csrc/kernels/weights.h has the layouts."""
+"""The formats of packed weights. csrc/kernels/weights.h has their layouts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
-GROUPS = (32, 64, 128, 256)
-"""How many inputs may share a scale in a grid. FLOAT8 has only 128."""
+_LEAST_GROUP = 32
 
 
-class Kind(IntEnum):
-    FLOAT32 = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
-    INT8 = 3
-    INT4 = 4
-    # These hold the weights of a checkpoint that is already quantized.
-    GRID8 = 5
-    GRID4 = 6
-    FLOAT8 = 7
+class Kind(NamedTuple):
+    name: str
+    bits: int
+    """Of one code, without its share of a scale."""
+    groups: tuple[int, ...] = ()
+    """How many inputs may share a scale, for a kind that holds a checkpoint's own codes."""
+
+
+FORMATS = (
+    FLOAT32 := Kind("float32", 32),
+    BFLOAT16 := Kind("bfloat16", 16),
+    FLOAT16 := Kind("float16", 16),
+    INT8 := Kind("int8", 8),
+    INT4 := Kind("int4", 4),
+    GRID8 := Kind("grid8", 8, (32, 64, 128, 256)),
+    GRID4 := Kind("grid4", 4, (32, 64, 128, 256)),
+    FLOAT8 := Kind("float8", 8, (128,)),
+)
+"""The table of formats, in the order of `Formats` in weights.h."""
+_BY_NAME = {kind.name: kind for kind in FORMATS}
 
 
 @dataclass(frozen=True)
@@ -30,27 +40,47 @@ class Format:
 
     @classmethod
     def of(cls, dtype: torch.dtype, bits: int | None) -> "Format":
-        name = str(dtype).removeprefix("torch.").upper()
-        if not dtype.is_floating_point or name not in Kind.__members__:
+        name = str(dtype).removeprefix("torch.")
+        if not dtype.is_floating_point or name not in _BY_NAME:
             raise ValueError(f"weights must be float32, bfloat16 or float16, not {dtype}")
         if bits not in (None, 8, 4):
             raise ValueError(f"weights can be quantized to 8 or 4 bits, not {bits}")
-        return cls(Kind[name if bits is None else f"INT{bits}"])
-
-    @classmethod
-    def named(cls, name: str) -> "Format":
-        kind, *numbers = name.split("/")
-        return cls(Kind[kind.upper()], *map(int, numbers))
+        return cls(_BY_NAME[name if bits is None else f"int{bits}"])
 
     @property
     def name(self) -> str:
-        return self.kind.name.lower() + f"/{self.group}/{self.slots}" * bool(self.group)
+        return f"{self.kind.name}/{self.group}/{self.slots}" if self.group else self.kind.name
 
     @property
     def word(self) -> int:
-        """As the kernels take it."""
-        return self.kind + 16 * GROUPS.index(self.group or GROUPS[0]) + 64 * self.slots
+        """The format as the kernels take it."""
+        shift = (self.group // _LEAST_GROUP).bit_length() - 1 if self.group else 0
+        return FORMATS.index(self.kind) | shift << 8 | self.slots << 16
 
     @property
     def is_quantized(self) -> bool:
-        return self.kind >= Kind.INT8
+        return self.kind.bits < 16
+
+
+class Segment(NamedTuple):
+    """Consecutive outputs of a matrix that share a format, such as the keys of a fused QKV."""
+
+    format: Format
+    outputs: int
+
+
+def layout_name(segments: Sequence[Segment]) -> str:
+    """Such as `int4`, or `grid4/128/0:256+float16:128` for two segments."""
+    if len(segments) == 1:
+        return segments[0].format.name
+    return "+".join(f"{form.name}:{outputs}" for form, outputs in segments)
+
+
+def parse_layout(name: str, outputs: int) -> tuple[Segment, ...]:
+    """The inverse of layout_name(), for a matrix with so many outputs."""
+    segments = []
+    for part in name.split("+"):
+        form, _, count = part.partition(":")
+        kind, *numbers = form.split("/")
+        segments.append(Segment(Format(_BY_NAME[kind], *map(int, numbers)), int(count or outputs)))
+    return tuple(segments)

@@ -3,56 +3,83 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 
 from cpu_backend.kernels import native, pages
-from cpu_backend.kernels.formats import Format
+from cpu_backend.kernels.formats import Format, Segment, layout_name
 from cpu_backend.kernels.native import Op
 from cpu_backend.kernels.registration import torch_op, with_unit_stride
 
 _slabs = pages.Slabs()
-_STACK_ALIGNMENT = 128
+_ALIGNMENT = 128
+
+
+class Part(NamedTuple):
+    """One segment of a packed weight, as the kernels take it."""
+
+    stack: torch.Tensor
+    """[matrices, bytes]"""
+    matrix: tuple[int, int, int]
+    """The format's word, the outputs and the inputs. The ints of every op start with these."""
+    rows: slice
+    """Which of the weight's outputs it holds."""
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A matrix [outputs, inputs], or a stack of them, in the layout of the variant in use."""
+    """A matrix [outputs, inputs], or a stack of them, in the layout of the variant in use.
+
+    `data` holds one segment after the other, and each segment that part of every matrix.
+    """
 
     data: torch.Tensor
-    format: Format
-    outputs: int
+    segments: tuple[Segment, ...]
     inputs: int
     stacked: int | None = None
 
     @classmethod
-    def of(cls, data: torch.Tensor, form: Format, shape: Sequence[int]) -> "PackedWeight":
-        return cls(data, form, shape[-2], shape[-1], *shape[:-2])
+    def of(cls, data: torch.Tensor, segments: Sequence[Segment], shape: Sequence[int]) -> Self:
+        return cls(data, tuple(segments), shape[-1], *shape[:-2])
+
+    @property
+    def outputs(self) -> int:
+        return sum(segment.outputs for segment in self.segments)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return *filter(None, [self.stacked]), self.outputs, self.inputs
 
     @property
-    def matrix(self) -> tuple[int, int, int]:
-        """What the ints of every op on it start with."""
-        return self.format.word, self.outputs, self.inputs
+    def layout(self) -> str:
+        return layout_name(self.segments)
 
-    def stack(self) -> torch.Tensor:
-        """The bytes of each matrix."""
-        return self.data.view(self.stacked or 1, -1)[:, : _sizes(native.variant(), *self.matrix)[0]]
+    @property
+    def is_quantized(self) -> bool:
+        return any(segment.format.is_quantized for segment in self.segments)
+
+    def parts(self) -> list[Part]:
+        return _parts(*self.arguments(), self.stacked)
+
+    def arguments(self) -> tuple[torch.Tensor, list[int], list[int], int]:
+        """The weight in the types that a PyTorch op can take."""
+        words = [segment.format.word for segment in self.segments]
+        return self.data, words, [segment.outputs for segment in self.segments], self.inputs
 
 
 def packed_bytes(outputs: int, inputs: int, dtype: torch.dtype, bits: int | None = None) -> int:
     return _sizes(native.variant(), Format.of(dtype, bits).word, outputs, inputs)[0]
 
 
-def allocate(form: Format, shape: Sequence[int]) -> PackedWeight:
+def allocate(segments: Sequence[Segment], shape: Sequence[int]) -> PackedWeight:
     """Room for a matrix, or a stack of them."""
-    size = _sizes(native.variant(), form.word, *shape[-2:])[0]
+    sizes = [_sizes(native.variant(), form.word, n, shape[-1])[0] for form, n in segments]
     if len(shape) == 3:
-        size = shape[0] * (size + -size % _STACK_ALIGNMENT)
-    return PackedWeight.of(_slabs.take(size), form, shape)
+        total = shape[0] * sum(map(_aligned, sizes))
+    else:
+        total = sum(map(_aligned, sizes[:-1])) + sizes[-1]
+    return PackedWeight.of(_slabs.take(total), segments, shape)
 
 
 def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:
@@ -61,18 +88,26 @@ def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:
         raise ValueError(
             f"a weight must be [outputs, inputs], or a stack of those, not {list(weight.shape)}"
         )
-    packed = allocate(Format.of(weight.dtype, bits), weight.shape)
-    matrices = with_unit_stride(weight if weight.ndim == 3 else weight[None])
-    for data, matrix in zip(packed.stack(), matrices, strict=True):
-        native.launch(Op("pack", (data, matrix), packed.matrix))
+    packed = allocate([Segment(Format.of(weight.dtype, bits), weight.shape[-2])], weight.shape)
+    pack_part(packed.parts()[0], weight)
     return packed
+
+
+def pack_part(part: Part, weight: torch.Tensor) -> None:
+    """Fills one segment from its rows of `weight`."""
+    matrices = with_unit_stride(weight if weight.ndim == 3 else weight[None])
+    for data, matrix in zip(part.stack, matrices, strict=True):
+        native.launch(Op("pack", (data, matrix[part.rows]), part.matrix))
 
 
 def unpack(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     """The values that products with `weight` use."""
-    rows = torch.arange(weight.outputs)
-    matrices = [_embedding(rows, data, *weight.matrix, dtype, None) for data in weight.stack()]
-    return matrices[0] if weight.stacked is None else torch.stack(matrices)
+    values = torch.empty((weight.stacked or 1, weight.outputs, weight.inputs), dtype=dtype)
+    for part in weight.parts():
+        ids = torch.arange(part.matrix[1])
+        for data, matrix in zip(part.stack, values, strict=True):
+            native.launch(Op("embedding", (matrix[part.rows], ids, data), part.matrix))
+    return values.view(weight.shape)
 
 
 def linear(
@@ -82,14 +117,20 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """x @ weight.T + bias, summed in float32."""
-    return _linear(x, weight.data, *weight.matrix, bias, out_dtype or x.dtype)
+    return _linear(x, *weight.arguments(), bias, out_dtype or x.dtype)
 
 
 def grouped_linear(
-    x: torch.Tensor, ids: torch.Tensor, weights: PackedWeight, bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: PackedWeight,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """x[t, k] @ weights[ids[t, k]].T + bias[ids[t, k]]. Only the chosen matrices are read."""
-    return _grouped_linear(x, ids, weights.stack(), *weights.matrix, bias)
+    return _grouped_linear(
+        x, ids, *weights.arguments(), weights.stacked, bias, out_dtype or x.dtype
+    )
 
 
 def embedding(
@@ -99,29 +140,44 @@ def embedding(
 
     With `first`, the weight is the shard of a table that starts at that id, and others give zeros.
     """
-    return _embedding(ids, weight.data, *weight.matrix, dtype, first)
+    ((form, outputs),) = weight.segments
+    return _embedding(ids, weight.data, form.word, outputs, weight.inputs, dtype, first)
 
 
 @torch_op("linear")
 def _linear(
     x: torch.Tensor,
     packed: torch.Tensor,
-    form: int,
-    outputs: int,
+    forms: list[int],
+    outputs: list[int],
     inputs: int,
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    matrix = (form, outputs, inputs)
     rows = with_unit_stride(x).flatten(0, -2) if x.ndim > 1 else with_unit_stride(x)[None]
+    out = x.new_empty((*x.shape[:-1], sum(outputs)), dtype=dtype)
+    if len(forms) == 1:  # The usual case needs none of the views below.
+        _multiply(out.view(-1, outputs[0]), rows, packed, (forms[0], outputs[0], inputs), bias)
+        return out
+    for stack, matrix, own in _parts(packed, forms, outputs, inputs, None):
+        own_bias = None if bias is None else bias[own]
+        _multiply(out.view(-1, sum(outputs))[:, own], rows, stack[0], matrix, own_bias)
+    return out
+
+
+def _multiply(
+    out: torch.Tensor,
+    rows: torch.Tensor,
+    packed: torch.Tensor,
+    matrix: tuple[int, int, int],
+    bias: torch.Tensor | None,
+) -> None:
     row_bytes = _sizes(native.variant(), *matrix)[1]
-    prepared = x.new_empty((rows.shape[0], row_bytes), dtype=torch.uint8)
-    out = x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+    prepared = rows.new_empty((rows.shape[0], row_bytes), dtype=torch.uint8)
     native.launch(
         Op("prepare", (rows, prepared, packed), matrix),
-        Op("matmul", (out.view(-1, outputs), prepared, packed, bias), matrix),
+        Op("matmul", (out, prepared, packed, bias), matrix),
     )
-    return out
 
 
 @torch_op("embedding")
@@ -144,16 +200,37 @@ def _embedding(
 def _grouped_linear(
     x: torch.Tensor,
     ids: torch.Tensor,
-    stack: torch.Tensor,
-    form: int,
-    outputs: int,
+    packed: torch.Tensor,
+    forms: list[int],
+    outputs: list[int],
     inputs: int,
+    stacked: int | None,
     bias: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    out = x.new_empty((*x.shape[:-1], outputs))
-    tensors = (out, with_unit_stride(x), ids, stack, bias)
-    native.launch(Op("grouped_matmul", tensors, (form, outputs, inputs)))
+    out = x.new_empty((*x.shape[:-1], sum(outputs)), dtype=dtype)
+    for stack, matrix, own in _parts(packed, forms, outputs, inputs, stacked):
+        own_bias = None if bias is None else bias[..., own]
+        tensors = (out[..., own], with_unit_stride(x), ids, stack, own_bias)
+        native.launch(Op("grouped_matmul", tensors, matrix))
     return out
+
+
+def _parts(
+    packed: torch.Tensor, forms: list[int], outputs: list[int], inputs: int, stacked: int | None
+) -> list[Part]:
+    parts, start, row = [], 0, 0
+    for form, count in zip(forms, outputs, strict=True):
+        size = _sizes(native.variant(), form, count, inputs)[0]
+        stop = start + (stacked or 1) * _aligned(size)
+        stack = packed[start:stop].view(stacked or 1, -1)[:, :size]
+        parts.append(Part(stack, (form, count, inputs), slice(row, row + count)))
+        start, row = stop, row + count
+    return parts
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 @cache

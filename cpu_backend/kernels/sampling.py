@@ -43,34 +43,35 @@ class _Call:
 class Draw:
     """Draws one token for each row of logits, or NO_TOKEN or NOT_FINITE.
 
-    `seats` and `positions` are int32 buffers that the caller refills. A row follows the settings
-    of its seat, and its random numbers are a function of that seat's seed and its position.
+    `req_indices` and `positions` are int32 buffers that the caller refills. A row follows the
+    settings of its request, and its random numbers depend only on that seed and its position.
     """
 
-    def __init__(self, seats: torch.Tensor, positions: torch.Tensor) -> None:
-        tokens = torch.zeros(len(seats), dtype=torch.int32)
-        shapes = torch.zeros(len(seats), 3, dtype=torch.float32)
-        integers = torch.zeros(len(seats), 2, dtype=torch.int64)
-        self._buffers = (tokens, seats, positions, shapes, integers)
+    def __init__(self, req_indices: torch.Tensor, positions: torch.Tensor) -> None:
+        tokens = torch.zeros(len(req_indices), dtype=torch.int32)
+        shapes = torch.zeros(len(req_indices), 3, dtype=torch.float32)
+        integers = torch.zeros(len(req_indices), 2, dtype=torch.int64)
+        self._buffers = (tokens, req_indices, positions, shapes, integers)
         self._tokens = tokens.numpy().data
         self._shapes = shapes.numpy()
         self._integers = integers.numpy()
-        self._last: _Call | None = None
+        self._calls: dict[int, _Call] = {}  # By the number of rows.
 
-    def configure(self, seat: int, settings: Settings) -> None:
-        self._shapes[seat] = (settings.temperature, settings.top_p, settings.min_p)
+    def configure(self, req_index: int, settings: Settings) -> None:
+        self._shapes[req_index] = (settings.temperature, settings.top_p, settings.min_p)
         signed_seed = (settings.seed + 2**63) % 2**64 - 2**63
-        self._integers[seat] = (min(max(settings.top_k, 0), 2**62), signed_seed)
+        self._integers[req_index] = (min(max(settings.top_k, 0), 2**62), signed_seed)
 
     def __call__(self, logits: torch.Tensor, write_back: bool = False) -> list[int]:
         """With `write_back`, the logits become those of the distributions drawn from."""
-        call = self._last
-        # A replayed step returns the same tensor each time, so its call is encoded only once.
+        rows = logits.shape[0]
+        call = self._calls.get(rows)
+        # A replayed step returns the same tensor for each count, so its call is encoded once.
         if call is None or call.logits() is not logits or call.write_back != write_back:
             op = native.Op("draw_tokens", (logits, *self._buffers), (write_back,))
             program = native.NativeProgram(native.encode(op))
-            tokens = self._tokens[: len(logits)]
-            call = self._last = _Call(weakref.ref(logits), write_back, program, tokens)
+            tokens = self._tokens[:rows]
+            call = self._calls[rows] = _Call(weakref.ref(logits), write_back, program, tokens)
         call.program.run()
         return call.tokens.tolist()
 

@@ -6,16 +6,17 @@ interface is imported by the method that needs it.
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from cpu_backend.plugin import compat, startup
-from cpu_backend.plugin.compat import command_line
+from cpu_backend.plugin import entry
+from cpu_backend.plugin.compat import patches, versions
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -31,17 +32,16 @@ class CPUBackendPlatform(Platform):
     simple_compile_backend = "eager"
 
     def __init__(self) -> None:
-        compat.require_supported_vllm()
-        startup.fork_engines()
-        command_line.install()  # Some commands parse before vLLM loads its general plugins.
+        versions.require_supported_vllm()
+        entry.fork_engines()
+        patches.install(patches.PARSER)  # Some commands parse before vLLM loads general plugins.
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        from cpu_backend.host import isa
-        from cpu_backend.kernels import native
+        from cpu_backend.plugin.config import resources
 
         # `--dtype auto` casts a float32 checkpoint to the first of these, and keeps the others.
-        variant = isa.variant_named(native.variant())
+        variant = resources.variant()
         names = dict.fromkeys([variant.auto_dtype, *variant.dtypes])
         return [getattr(torch, name) for name in names]
 
@@ -50,31 +50,32 @@ class CPUBackendPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: "FlexibleArgumentParser | None" = None) -> None:
-        from cpu_backend.plugin.compat import server
         from cpu_backend.plugin.server import arguments
 
         if parser is not None:
             arguments.set_defaults(parser)
         # One of several API servers is handed its arguments, and makes no parser.
         if parser is not None or "vllm.entrypoints.launchers.app" in sys.modules:
-            server.install()
+            patches.install(patches.SERVER)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from cpu_backend.plugin import config
+        from cpu_backend.plugin.config import defaults
         from cpu_backend.plugin.server import kv_events
 
         kv_events.default_to_loopback(vllm_config.kv_events_config)
-        config.apply_defaults(vllm_config)
+        defaults.apply_defaults(vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from cpu_backend.plugin import config
+        from cpu_backend.plugin.config import defaults
 
-        config.check_and_update(vllm_config)
+        defaults.check_and_update(vllm_config)
 
     @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+    def validate_request(
+        cls, processed_inputs: object, params: "SamplingParams | PoolingParams"
+    ) -> None:
         from vllm.exceptions import VLLMValidationError
 
         if any(map(math.isnan, (getattr(params, "logit_bias", None) or {}).values())):
@@ -92,41 +93,41 @@ class CPUBackendPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from cpu_backend.plugin import quantization
+        from cpu_backend.plugin.quantization import methods
 
-        quantization.require_ours(quant)
+        methods.require_ours(quant)
 
     @classmethod
     def get_attn_backend_cls(
         cls,
-        selected_backend: Any,
+        selected_backend: object,
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        from cpu_backend.plugin import attention
+        from cpu_backend.plugin.layers import attention
 
         attention.require_supported(attn_selector_config)
         if attn_selector_config.use_mla:
-            return "cpu_backend.plugin.layers.latent.LatentBackend"
-        return "cpu_backend.plugin.attention.PagedBackend"
+            return "cpu_backend.plugin.layers.mla.MLABackend"
+        return "cpu_backend.plugin.layers.attention.PagedBackend"
 
     @classmethod
-    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> type:
-        from cpu_backend.plugin.layers.latent import NoPrefill
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: object) -> type:
+        from cpu_backend.plugin.layers.mla import NoPrefill
 
         return NoPrefill
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return "cpu_backend.plugin.lora.Adapters"
+        return "cpu_backend.plugin.layers.lora.PunicaWrapperCPU"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "cpu_backend.plugin.ranks.communicator.Communicator"
+        return "cpu_backend.plugin.distributed.communicator.Communicator"
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
-        return "cpu_backend.plugin.passes.UserPasses"
+        return "cpu_backend.plugin.runner.inductor_passes.UserPasses"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
@@ -134,7 +135,7 @@ class CPUBackendPlatform(Platform):
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        from cpu_backend.plugin import resources
+        from cpu_backend.plugin.config import resources
 
         return resources.total_memory()
 

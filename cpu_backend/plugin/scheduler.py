@@ -1,10 +1,9 @@
 """What we add to vLLM's scheduler."""
 
-from typing import Any
-
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 
 from cpu_backend.plugin.runner.failures import Errors, StepOutput
@@ -15,7 +14,9 @@ logger = init_logger(f"vllm.{__name__}")
 class CPUScheduler(Scheduler):
     """Ends each request that the runner could not answer, with the runner's error."""
 
-    def update_from_output(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> Any:
+    def update_from_output(
+        self, scheduled: SchedulerOutput, output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         if isinstance(output, StepOutput) and output.errors:
             self._fail(output.errors)
         return super().update_from_output(scheduled, output)

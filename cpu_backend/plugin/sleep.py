@@ -1,15 +1,18 @@
 """Sleep and wake. Memory is given back but keeps its addresses, so recorded steps stay valid."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.logger import init_logger
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import pages
-from cpu_backend.plugin.ranks.agreement import on_all_ranks
-from cpu_backend.plugin.reload_check import ServedConfiguration
+from cpu_backend.plugin.config.reload_check import ServedConfiguration
+from cpu_backend.plugin.distributed.agreement import on_all_ranks
+
+if TYPE_CHECKING:
+    from cpu_backend.plugin.worker import CPUWorker
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -19,7 +22,7 @@ WEIGHTS, KV_CACHE = "weights", "kv_cache"
 class Sleeper:
     """Keeps track of what a worker has given back."""
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: "CPUWorker") -> None:
         self._worker = worker
         self._asleep: set[str] = set()
         self._loaded = True

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Collection
 from dataclasses import asdict
 from functools import wraps
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -12,50 +12,58 @@ from vllm.distributed import get_pp_group, get_world_group
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
-from cpu_backend.kernels import limits
-from cpu_backend.plugin import compilation, footprint, layers, leftovers, resources
-from cpu_backend.plugin.compat.engine import uncommitted_kv_cache
-from cpu_backend.plugin.compat.ranks import connecting_ranks
-from cpu_backend.plugin.compat.shards import reading_shards_with
-from cpu_backend.plugin.inert import inert_accelerator
+from cpu_backend.kernels import roofline
+from cpu_backend.plugin import layers
+from cpu_backend.plugin.artifacts.client import StoreClient
+from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
+from cpu_backend.plugin.artifacts.weights import WeightArtifacts
+from cpu_backend.plugin.compat import patches
+from cpu_backend.plugin.compat.cuda_stubs import cuda_stubs
+from cpu_backend.plugin.config import resources
+from cpu_backend.plugin.config.draft import has_draft_model
+from cpu_backend.plugin.distributed import communicator
+from cpu_backend.plugin.distributed.agreement import on_all_ranks
+from cpu_backend.plugin.distributed.groups import connecting_ranks
+from cpu_backend.plugin.distributed.watchdog import Watchdog
 from cpu_backend.plugin.layers.stats import weight_stats
+from cpu_backend.plugin.loader import model_loader
+from cpu_backend.plugin.loader.shards.saving import save_shards
 from cpu_backend.plugin.lora.registry import AdapterRegistry
-from cpu_backend.plugin.model_runner import CPUModelRunner
-from cpu_backend.plugin.ranks import communicator
-from cpu_backend.plugin.ranks.agreement import on_all_ranks
-from cpu_backend.plugin.ranks.lifeline import Lifeline
-from cpu_backend.plugin.shards.loading import load_shards
-from cpu_backend.plugin.shards.saving import save_shards
+from cpu_backend.plugin.runner import inductor
+from cpu_backend.plugin.runner.model_runner import CPUModelRunner
+from cpu_backend.plugin.server import tmpdir
 from cpu_backend.plugin.sleep import Sleeper
-from cpu_backend.plugin.speculation.draft_model import DraftModel
-from cpu_backend.plugin.stored.programs import StoredPrograms
-from cpu_backend.plugin.stored.shelf import Shelf
-from cpu_backend.plugin.stored.weights import StoredWeights
+from cpu_backend.plugin.spec_decode.draft_model import DraftModel
+
+T = TypeVar("T")
 
 
-def _others_wait_for(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a step that has collectives. vLLM hears of only one rank's exceptions in these."""
+def _others_wait_for(method: Callable[..., T]) -> Callable[..., T]:
+    """Tell the other ranks if this part of a step fails. vLLM hears only one rank's exceptions."""
 
     @wraps(method)
-    def guarded(worker: "CPUWorker", *args: Any, **kwargs: Any) -> Any:
+    def guarded(worker: "CPUWorker", *args: object, **kwargs: object) -> T:
         try:
             return method(worker, *args, **kwargs)
         except BaseException:
-            if worker._lifeline is not None:
-                worker._lifeline.fail()
+            if worker._watchdog is not None:
+                worker._watchdog.fail()
             raise
 
     return guarded
 
 
 class CPUWorker(Worker):
-    _lifeline: Lifeline | None = None
+    _watchdog: Watchdog | None = None
 
-    @inert_accelerator()
+    @cuda_stubs()
     def init_device(self) -> None:
         gc.freeze()  # Start-up collects garbage five times, and would walk all imports in each.
         self.device = torch.device("cpu")
@@ -64,37 +72,31 @@ class CPUWorker(Worker):
             init_worker_distributed_environment(
                 self.vllm_config,
                 self.rank,
-                leftovers.rendezvous(self.distributed_init_method),
+                tmpdir.rendezvous(self.distributed_init_method),
                 self.local_rank,
                 current_platform.dist_backend,
             )
         if get_world_group().world_size > 1:
             launched = self.parallel_config.distributed_executor_backend == "external_launcher"
-            self._lifeline = Lifeline(get_world_group().cpu_group, _abandon_segments, launched)
+            self._watchdog = Watchdog(get_world_group().cpu_group, _abandon_segments, launched)
         set_random_seed(self.model_config.seed)
-        self.model_runner = CPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = CPUModelRunner(self.vllm_config, self.resources.divided_cores)
         self.resources.bind()
-        self._shelf = Shelf(self.resources.rank.cpus)
+        self._client = StoreClient(self.resources.rank.cpus, self.resources.rank.memory_nodes)
         self._sleeper = Sleeper(self)
         self._adapters = AdapterRegistry(self.model_runner, lambda: self._sleeper.has_weights)
 
-    @inert_accelerator()
+    @cuda_stubs()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        self.weights = StoredWeights(
-            self.vllm_config, self._shelf, self.resources.rank.memory_nodes
-        )
-        with (
-            self.weights.loading(self.get_model),
-            layers.on_our_kernels(self.vllm_config),
-            layers.refusing_gpu_kernels(),
-            reading_shards_with(load_shards),
-        ):
-            super().load_model(load_dummy_weights=load_dummy_weights)
+        if load_dummy_weights:
+            self.load_config.load_format = "dummy"
+        model_loader.register(self.load_config, self._client)
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        self.weights = model_loader.weights_of(self.get_model())
         if self.lora_config:
             self.model_runner.lora_manager.versions = self._adapters.versions
-        if footprint.draft_model(self.vllm_config) and self.model_runner.draft_model is None:
-            nodes = self.resources.rank.memory_nodes
-            self.model_runner.draft_model = DraftModel(self.vllm_config, self._shelf, nodes)
+        if has_draft_model(self.vllm_config) and self.model_runner.draft_model is None:
+            self.model_runner.draft_model = DraftModel(self.vllm_config, self._client)
         self.resources.restore_threads()
 
     def determine_available_memory(self) -> int:
@@ -102,61 +104,57 @@ class CPUWorker(Worker):
             sum(w.matrices.mapped_bytes for w in self.all_weights())
         )
 
-    def all_weights(self) -> list[StoredWeights]:
-        """Of the model, and of a draft model."""
-        holders: tuple[Any, ...] = (
-            self,
-            getattr(getattr(self, "model_runner", None), "draft_model", None),
-        )
-        return [holder.weights for holder in holders if hasattr(holder, "weights")]
+    def all_weights(self) -> list[WeightArtifacts]:
+        """Those of the model, and of a draft model, as far as they have been loaded."""
+        if not hasattr(self, "weights"):
+            return []
+        draft_model = self.model_runner.draft_model
+        return [self.weights, draft_model.weights] if draft_model else [self.weights]
 
-    @inert_accelerator()
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    @cuda_stubs()
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self._cache_plan = kv_cache_config
-        with uncommitted_kv_cache():
+        with patches.applied(patches.UNCOMMITTED_KV_CACHE):
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        config, key = self.vllm_config, self.weights.key
-        scope = inert_accelerator()
-        if compilation.wanted(config):  # Dynamo does not run among the stand-ins.
-            scope = compilation.compiling(config, self.get_model())
-        with scope, layers.refusing_gpu_kernels():
-            stored = StoredPrograms(config, self._shelf, key) if key else None
-            self.model_runner.warm_up(stored, self.resources.divided_cores)
+        config = self.vllm_config
+        scope = cuda_stubs()
+        if inductor.wanted(config):  # Dynamo does not run among the stubs.
+            scope = inductor.compiling(config, self.get_model())
+        with scope, layers.refusing_failures(self.model_config):
+            self.model_runner.warm_up(GraphArtifacts.beside(self.weights))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
     @_others_wait_for
-    def execute_model(self, scheduler_output: Any) -> Any:
-        if self._sleeper.cache_is_empty and scheduler_output.total_num_scheduled_tokens:
+    def execute_model(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
+        if self._sleeper.cache_is_empty and scheduled.total_num_scheduled_tokens:
             self._sleeper.before_first_step()
         alone = self._steps_alone()
         # The guards below cost 0.2 ms with cold caches, which a small model's decode would feel.
-        if alone and not scheduler_output.scheduled_new_reqs and self.model_runner.replays:
-            return self.model_runner.execute_model(scheduler_output)
+        if alone and not scheduled.scheduled_new_reqs and self.model_runner.graph.is_replayed:
+            return self.model_runner.execute_model(scheduled)
         self.resources.restore_threads()
-        with inert_accelerator():
+        with cuda_stubs():
             if alone:
-                return self.model_runner.execute_model(scheduler_output)
-            return super().execute_model(scheduler_output)
+                return self.model_runner.execute_model(scheduled)
+            return super().execute_model(scheduled)
 
     @_others_wait_for
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    def sample_tokens(self, grammar: GrammarOutput | None) -> ModelRunnerOutput | None:
         if self._steps_alone():
-            return self.model_runner.sample_tokens(grammar_output)
-        return super().sample_tokens(grammar_output)
+            return self.model_runner.sample_tokens(grammar)
+        return super().sample_tokens(grammar)
 
     def _steps_alone(self) -> bool:
         """Whether a step can skip the base class, which adds pipelining, pooling and profiling."""
         runner = self.model_runner
         return not (runner.use_pp or runner.is_pooling_model) and self.profiler is None
 
-    @_others_wait_for
-    @inert_accelerator()
     def execute_dummy_batch(self) -> None:
-        super().execute_dummy_batch()
+        """Replicas share no collective, so an idle one need not keep in step with the others."""
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._adapters.add(lora_request, reread=lora_request.load_inplace)
@@ -186,8 +184,8 @@ class CPUWorker(Worker):
         save_shards(self.get_model(), self.vllm_config, path, pattern, max_size)
 
     def shutdown(self) -> None:
-        if self._lifeline is not None:
-            self._lifeline.leave()
+        if self._watchdog is not None:
+            self._watchdog.leave()
         stored = self.all_weights()
         try:
             super().shutdown()
@@ -206,11 +204,11 @@ class CPUWorker(Worker):
 
     def machine_limits(self) -> dict[str, float]:
         """Bytes/s and FLOP/s that this rank's threads reach at best, measured now."""
-        return {"read_bandwidth": limits.read_bandwidth(), "peak_flops": limits.peak_flops()}
+        return {"read_bandwidth": roofline.read_bandwidth(), "peak_flops": roofline.peak_flops()}
 
     def native_share(self) -> float:
-        """Of the ops in this rank's step; 0 if it is not replayed."""
-        return self.model_runner.native_share()
+        """The share of the ops in this rank's step that our kernels run; 0 if it is eager."""
+        return self.model_runner.graph.native_share()
 
     def start_op_profile(self) -> None:
         self.model_runner.start_op_profile()
@@ -252,7 +250,7 @@ class CPUWorker(Worker):
             self.initialize_from_config(self._cache_plan)
         self.compile_or_warm_up_model()
 
-    def _refuse_weight_access(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_weight_access(self, *args: object, **kwargs: object) -> NoReturn:
         raise Refusal(
             "cpu-backend holds weights only in its packed form, so they cannot be edited, hashed "
             "or tensorized. To change them, write a checkpoint, call sleep(level=2), and give "

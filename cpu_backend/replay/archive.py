@@ -43,7 +43,7 @@ def export(graph: Graph, tensors: Tensors) -> dict[str, Any]:
             raise Unportable(f"PyTorch runs {op.function.name()} in it")
         ints = [_pair(size) for size in op.ints]
         ops.append([op.name, list(map(number, op.tensors)), ints, list(op.floats), op.chained])
-    if not isinstance(graph.result, View):
+    if not isinstance(graph.result, View | None):
         raise Unportable("its result is not one tensor")
     return {
         "ops": ops,
@@ -79,7 +79,8 @@ def restore(exported: Mapping[str, Any], tensors: Tensors) -> Graph:
         )
         for name, numbers, ints, floats, chained in exported["ops"]
     ]
-    return Graph(ops, views[exported["result"]], buffers)
+    result = exported["result"]
+    return Graph(ops, None if result is None else views[result], buffers)
 
 
 def _whole(buffer: int, tensor: torch.Tensor) -> View:

@@ -3,9 +3,9 @@
 import ctypes
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +17,9 @@ from cpu_backend.kernels import encoding, pages
 from cpu_backend.kernels.native import NativeProgram
 from cpu_backend.replay import arena
 from cpu_backend.replay.graph import ZERO, ForeignOp, Graph, NativeOp, Size, View
+
+# Drafts change the token count at every step, so the tensors for so many counts are kept.
+_KEPT_COUNTS = 32
 
 
 class _Memory:
@@ -50,6 +53,10 @@ class _Memory:
 
         return tree_map(value, tree)
 
+    def realizer(self, tree: Any) -> Callable[[int], Any]:
+        """realize() of this tree as a function of the token count, with recent results kept."""
+        return lru_cache(_KEPT_COUNTS)(partial(self.realize, tree))
+
 
 class _NativeRun:
     """Consecutive native ops: one call, and one parallel region."""
@@ -72,16 +79,11 @@ class _NativeRun:
 class _ForeignRun:
     def __init__(self, op: ForeignOp, memory: _Memory) -> None:
         self.names = [op.function.name()]
-        self._op, self._memory = op, memory
-        self._tokens = 0
-        self._tensors: Any = ((), {}, ())
+        self._op, self._tensors = op, memory.realizer((*op.arguments, op.results))
 
     def run(self, tokens: int, seconds: Any = None) -> None:
         start = time.perf_counter()
-        if tokens != self._tokens:
-            self._tensors = self._memory.realize((*self._op.arguments, self._op.results), tokens)
-            self._tokens = tokens
-        args, kwargs, places = self._tensors
+        args, kwargs, places = self._tensors(tokens)
         with torch.inference_mode():
             results = tree_leaves((self._op.direct or self._op.function)(*args, **kwargs))
             made = (result for result in results if isinstance(result, torch.Tensor))
@@ -106,8 +108,7 @@ class Program:
             else:
                 self._parts += (_ForeignRun(op, self._memory) for op in ops)
         self._calls: list[tuple[Callable[..., None], Any]] = [(p.run, None) for p in self._parts]
-        self._template, self._tokens, self._result = graph.result, 0, None
-        self._ops = len(graph.ops)
+        self._result = self._memory.realizer(graph.result)
         self.stages = sum(not (isinstance(op, NativeOp) and op.chained) for op in graph.ops)
         self.foreign_ops = Counter(op.function.name() for op in graph.ops if type(op) is ForeignOp)
 
@@ -117,22 +118,20 @@ class Program:
         return self._memory.arena_bytes
 
     @property
-    def native_share(self) -> float:
-        return 1 - self.foreign_ops.total() / max(self._ops, 1)
+    def native_calls(self) -> int:
+        return sum(isinstance(part, _NativeRun) for part in self._parts)
 
     def __call__(self, tokens: int) -> Any:
-        if tokens != self._tokens or not tokens:
-            if not 1 <= tokens <= self.max_tokens:
-                raise ValueError(f"recorded for 1 to {self.max_tokens} tokens, not for {tokens}")
-            self._result, self._tokens = self._memory.realize(self._template, tokens), tokens
+        if not 1 <= tokens <= self.max_tokens:
+            raise ValueError(f"recorded for 1 to {self.max_tokens} tokens, not for {tokens}")
         if profiler._is_profiler_enabled:
             for stage in self._single_stages:
                 with profiler.record_function(f"cpu_backend::{'+'.join(stage.names)}"):
                     stage.run(tokens)
-            return self._result
-        for run, seconds in self._calls:
-            run(tokens, seconds)
-        return self._result
+        else:
+            for run, seconds in self._calls:
+                run(tokens, seconds)
+        return self._result(tokens)
 
     def rebound(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> "Program":
         """The same program with memory of its own, on the second tensor of each equal pair."""
@@ -155,16 +154,6 @@ class Program:
             for ops in stages
         ]
 
-    def summary(self) -> str:
-        native = self._ops - self.foreign_ops.total()
-        calls = sum(isinstance(part, _NativeRun) for part in self._parts)
-        text = (
-            f"{native} of {self._ops} ops are native ({100 * native // max(self._ops, 1)}%), "
-            f"in {calls} call{'s' * (calls != 1)} and up to {self.memory_bytes / 2**20:.0f} MiB"
-        )
-        left = ", ".join(f"{name} x{count}" for name, count in self.foreign_ops.most_common())
-        return f"{text}; PyTorch runs {left}" if left else text
-
     def start_profile(self) -> None:
         self._calls = [(p.run, (ctypes.c_double * len(p.names))()) for p in self._parts]
 
@@ -176,3 +165,23 @@ class Program:
                 totals[name] = totals.get(name, 0.0) + spent
         self._calls = [(part.run, None) for part in self._parts]
         return totals
+
+
+def native_share(programs: Collection[Program]) -> float:
+    """The share of these programs' ops that our kernels run."""
+    foreign = sum(program.foreign_ops.total() for program in programs)
+    return 1 - foreign / max(sum(len(program.graph.ops) for program in programs), 1)
+
+
+def summary(programs: Collection[Program]) -> str:
+    """A line for the log about programs that together make one step."""
+    ops = sum(len(program.graph.ops) for program in programs)
+    foreign = sum((program.foreign_ops for program in programs), Counter[str]())
+    native, calls = ops - foreign.total(), sum(program.native_calls for program in programs)
+    mebibytes = sum(program.memory_bytes for program in programs) / 2**20
+    text = (
+        f"{native} of {ops} ops are native ({100 * native // max(ops, 1)}%), "
+        f"in {calls} call{'s' * (calls != 1)} and up to {mebibytes:.0f} MiB"
+    )
+    left = ", ".join(f"{name} x{count}" for name, count in foreign.most_common())
+    return f"{text}; PyTorch runs {left}" if left else text

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cpu_backend.replay import fusion, inference, precision, tracing
+from cpu_backend.replay import fusion, precision, shapes, tracing
 from cpu_backend.replay.graph import CustomOps, Unrecordable
 from cpu_backend.replay.program import Program
 
@@ -13,11 +13,15 @@ MIN_TOKENS = 5
 
 
 def record(
-    step: Callable[[int], Any], max_tokens: int, custom_ops: CustomOps | None = None
+    step: Callable[[int], Any],
+    max_tokens: int,
+    custom_ops: CustomOps | None = None,
+    widen: bool = True,
 ) -> Program:
     """Records `step(tokens)` for 1 to `max_tokens` tokens, or raises Unrecordable.
 
-    The step must read its inputs from tensors that stay in place and hold valid values.
+    The step must read its inputs from tensors that stay in place and hold valid values. With
+    `widen`, 16-bit temporaries that only kernels see become float32.
     """
     if max_tokens < MIN_TOKENS:
         raise Unrecordable(f"its sizes cannot be inferred from fewer than {MIN_TOKENS} tokens")
@@ -27,8 +31,10 @@ def record(
     with torch.inference_mode():
         step(counts[0])  # A first call may compute things that later ones reuse.
         traces = [tracing.trace(step, count, custom_ops or CustomOps()) for count in counts]
-    graph = inference.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
-    program = Program(fusion.fuse(precision.widen_temporaries(graph)), max_tokens)
+    graph = shapes.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
+    program = Program(
+        fusion.fuse(precision.widen_temporaries(graph) if widen else graph), max_tokens
+    )
     try:
         program(counts[0])
     except ValueError as error:

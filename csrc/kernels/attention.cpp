@@ -9,16 +9,51 @@ namespace {
 
 enum { kOut, kQuery, kCache, kBlockTable, kQueryStarts, kSeqLens, kSlopes, kSinks, kAhead };
 
-// A decoding request's keys are cut into parts, so that few requests still fill many threads. The
-// cuts depend on its length alone.
-constexpr int64_t kLeastPart = 512, kMostParts = 32;
+// Split-KV: keys are cut into parts, each with a softmax of its own, and the parts are merged in
+// order. A request that has one token in the step spreads its parts over the threads, and any other
+// goes through them in turn. The cuts lie at fixed positions, so both ways give the same bits.
+class KeyParts {
+ public:
+  // `window` is 0 for a layer that sees all earlier keys.
+  explicit KeyParts(int64_t window)
+      : size_(round_up(std::max<int64_t>(ceil_div(window, kEqualParts - 1), 1), kLeastSize)),
+        grows_(window == 0) {}
+
+  // The first key of the part after the one that holds `key`. Without a window, the parts past the
+  // first kEqualParts double in size whenever the position doubles, so long contexts have few.
+  int64_t next_cut(int64_t key) const {
+    int64_t size = size_;
+    while (grows_ && key >= size * kEqualParts) size *= 2;
+    return round_up(key + 1, size);
+  }
+
+  // How many parts keys [begin, end) touch.
+  int64_t count(int64_t begin, int64_t end) const {
+    int64_t parts = 0;
+    for (; begin < end; begin = next_cut(begin)) ++parts;
+    return parts;
+  }
+
+  // The most parts that a token sees in a sequence of up to `length` keys.
+  int64_t most(int64_t length) const {
+    return grows_ ? count(0, length) : std::min(kEqualParts, ceil_div(length, size_));
+  }
+
+ private:
+  static constexpr int64_t kLeastSize = 512, kEqualParts = 32;
+  const int64_t size_;
+  const bool grows_;
+};
+
+// Cross-attention sees all keys, whatever the window.
+KeyParts key_parts_of(const Op& op) { return KeyParts(op.ints[1] ? 0 : op.ints[0]); }
 
 struct Request {
   const int32_t* blocks;
   int64_t first_token, tokens, length;
-  int64_t first_key;         // The first that any of its tokens sees.
-  int64_t parts, part_keys;  // Parts start at multiples of part_keys.
-  int64_t tiles;             // For each KV head.
+  int64_t first_key;  // The first that any of its tokens sees.
+  int64_t parts;      // How many are spread over the threads, or 1.
+  int64_t tiles;      // For each KV head.
   int64_t first_item, first_partial;
 };
 
@@ -32,7 +67,9 @@ class Attention {
         group_(heads_ / kv_heads_),
         value_size_(op.tensors[kOut].width()),
         window_(op.ints[0] ? op.ints[0] : INT32_MAX),
-        crosses_(op.ints[1]) {}
+        chunk_(op.ints[3] ? op.ints[3] : INT32_MAX),
+        crosses_(op.ints[1]),
+        key_parts_(key_parts_of(op)) {}
 
   void run() {
     // Every thread reads the batch for itself, which is cheaper than a barrier.
@@ -79,10 +116,7 @@ class Attention {
       for (int64_t b = r.first_key / block_size, end = ceil_div(r.length, block_size); b < end; ++b)
         if (r.blocks[b] < 0 || r.blocks[b] >= cache.shape[0])
           return refuse("attention: a block index lies outside the cache");
-      r.part_keys = round_up(ceil_div(r.length - r.first_key, kMostParts - 1), kLeastPart);
-      r.parts = r.tokens > 1 || r.length == 0
-                    ? 1
-                    : ceil_div(r.length, r.part_keys) - r.first_key / r.part_keys;
+      r.parts = r.tokens > 1 || r.length == 0 ? 1 : key_parts_.count(r.first_key, r.length);
       r.tiles = ceil_div(r.tokens * group_, kTileQueries);
       r.first_item = items_;
       r.first_partial = partials_;
@@ -97,7 +131,7 @@ class Attention {
   }
 
   int64_t first_key(int64_t position) const {
-    return crosses_ ? 0 : std::max<int64_t>(0, position - window_ + 1);
+    return crosses_ ? 0 : std::max(position / chunk_ * chunk_, position - window_ + 1);
   }
 
   int64_t last_key(const Request& request, int64_t token) const {
@@ -134,37 +168,37 @@ class Attention {
           query.at((request.first_token + token) * query.stride[0] + head * query.stride[1]),
           op_.floats[0]);
     }
+    const auto head_of = [&](int64_t r) { return kv_head * group_ + (first + r) % group_; };
     if (request.parts > 1) {
-      const int64_t cut = (begin / request.part_keys + part) * request.part_keys;
-      begin = std::max(begin, cut);
-      end = std::min(end, cut + request.part_keys);
+      for (int64_t skipped = 0; skipped < part; ++skipped) begin = key_parts_.next_cut(begin);
+      tile.attend(request.blocks, kv_head, begin, std::min(end, key_parts_.next_cut(begin)));
+      for (int64_t r = 0; r < rows; ++r) {
+        store_as(partial(request, head_of(r), part), tile.softmax(r));
+        map(value_size_, same, partial(request, head_of(r), part) + 2, tile.sum(r));
+      }
+      return;
+    }
+    Softmax wholes[kTileQueries] = {};
+    for (; key_parts_.next_cut(begin) < end; begin = key_parts_.next_cut(begin)) {
+      tile.attend(request.blocks, kv_head, begin, key_parts_.next_cut(begin));
+      for (int64_t r = 0; r < rows; ++r) {
+        merge_part(wholes[r], tile.merged_sum(r), tile.softmax(r), tile.sum(r), value_size_);
+        tile.restart(r);
+      }
     }
     tile.attend(request.blocks, kv_head, begin, end);
     for (int64_t r = 0; r < rows; ++r) {
-      const int64_t head = kv_head * group_ + (first + r) % group_;
-      if (request.parts == 1) {
-        finish(request.first_token + (first + r) / group_, head, tile.softmax(r), tile.sum(r));
-      } else {
-        store_as(partial(request, head, part), tile.softmax(r));
-        map(value_size_, same, partial(request, head, part) + 2, tile.sum(r));
-      }
+      merge_part(wholes[r], tile.merged_sum(r), tile.softmax(r), tile.sum(r), value_size_);
+      finish(request.first_token + (first + r) / group_, head_of(r), wholes[r], tile.merged_sum(r));
     }
   }
 
   void merge(const Request& request, int64_t head) const {
-    Softmax whole{-kInfinity, 0};
-    for (int64_t part = 0; part < request.parts; ++part)
-      whole.peak = std::max(whole.peak, load_as<Softmax>(partial(request, head, part)).peak);
+    Softmax whole = {};
     float sum[kMaxHeadSize];
-    std::fill_n(sum, value_size_, 0.f);
     for (int64_t part = 0; part < request.parts; ++part) {
       const float* result = partial(request, head, part);
-      const Softmax own = load_as<Softmax>(result);
-      const F share = exp_bounded(splat(own.peak - whole.peak));
-      whole.total += own.total * share[0];
-      map(
-          value_size_, [&](F so_far, F more) { return fma(more, share, so_far); }, sum, sum,
-          result + 2);
+      merge_part(whole, sum, load_as<Softmax>(result), result + 2, value_size_);
     }
     finish(request.first_token, head, whole, sum);
   }
@@ -178,8 +212,9 @@ class Attention {
 
   const Op& op_;
   Team& team_;
-  const int64_t heads_, kv_heads_, group_, value_size_, window_;
+  const int64_t heads_, kv_heads_, group_, value_size_, window_, chunk_;
   const bool crosses_;
+  const KeyParts key_parts_;
   int64_t items_ = 0, partials_ = 0;
 };
 
@@ -196,8 +231,9 @@ void check(Op& op) {
   op.allow_vector(kSlopes, "alibi", only(Dtype::f32), heads);
   op.allow_vector(kSinks, "sinks", only(Dtype::f32), heads);
   op.allow_vector(kAhead, "ahead", only(Dtype::i32), query.shape[0]);
-  op.require(op.ints[0] >= 0 && op.floats[1] >= 0, "window and soft_cap must not be negative");
-  const int64_t parts = std::min(kMostParts, ceil_div(table.width() * cache.shape[2], kLeastPart));
+  op.require(op.ints[0] >= 0 && op.ints[3] >= 0 && op.floats[1] >= 0,
+             "window, chunk and soft_cap must not be negative");
+  const int64_t parts = key_parts_of(op).most(table.width() * cache.shape[2]);
   op.shared_bytes =
       std::min(query.shape[0], table.shape[0]) * parts * heads * (2 + out.width()) * sizeof(float);
 }
@@ -205,7 +241,7 @@ void check(Op& op) {
 void run(const Op& op, Team& team) { Attention(op, team).run(); }
 
 // Ints: the window, or 0; whether the keys are another sequence's, and all seen; the code of a
-// cache of bytes.
+// cache of bytes; the size of the chunks that no token sees out of, or 0.
 // Floats: the scale; the soft cap, or 0.
 const Register attention({"attention", 1 << kOut, 0, check, run, nullptr});
 

@@ -1,4 +1,4 @@
-// Attention for some query rows that share a KV head, over a range of keys, with a running softmax.
+// Attention for some query rows that share a KV head, over a range of keys, by online softmax.
 #pragma once
 
 #include <cmath>
@@ -13,14 +13,35 @@ constexpr int kTileQueries = 48;
 // Keys are taken this many at a time at most, and never across the edge of a block.
 constexpr int64_t kSpan = 64;
 
-// A row's softmax so far: `total` is the sum of exp(score - peak).
+// A score may exceed its row's peak by this much before the sums are rescaled. float32 has the
+// range.
+constexpr float kPeakSlack = 8;
+
+// A row's softmax so far: `total` is the sum of exp(score - peak). A total of 0 means no keys.
 struct Softmax {
   float peak, total;
 };
 
+// Adds the result for a further range of keys to the result for those before it.
+inline void merge_part(Softmax& whole, float* whole_sum, Softmax part, const float* part_sum,
+                       int64_t count) {
+  if (whole.total == 0) {
+    whole = part;
+    map(count, same, whole_sum, part_sum);
+  } else if (part.total != 0) {
+    const float peak = std::max(whole.peak, part.peak);
+    const F kept = exp_bounded(splat(whole.peak - peak));
+    const F added = exp_bounded(splat(part.peak - peak));
+    whole = {peak, whole.total * kept[0] + part.total * added[0]};
+    map(
+        count, [&](F so_far, F more) { return fma(more, added, so_far * kept); }, whole_sum,
+        whole_sum, part_sum);
+  }
+}
+
 struct QueryRow {
   int64_t first_key, last_key;  // It sees the keys from one to the other.
-  int64_t position;             // These two are for ALiBi.
+  int64_t position;             // These two are for ALiBi, which subtracts slope * distance.
   float slope;
 };
 
@@ -41,25 +62,37 @@ class AttentionTile {
       : cache_(cache),
         soft_cap_(soft_cap),
         stride_(round_up(std::max(cache.key_size, cache.value_size), kPanel)),
-        queries_(team.scratch<float>(kTileQueries * (2 * stride_ + kSpan) +
+        queries_(team.scratch<float>(kTileQueries * (3 * stride_ + kSpan) +
                                      kFloat8 * kSpan * stride_ / 2)),
         sums_(queries_ + kTileQueries * stride_),
-        scores_(sums_ + kTileQueries * stride_),
+        merged_(sums_ + kTileQueries * stride_),
+        scores_(merged_ + kTileQueries * stride_),
         widened_(reinterpret_cast<F16*>(scores_ + kTileQueries * kSpan)) {}
 
   void add_row(const QueryRow& row, Dtype dtype, const char* query, float scale) {
     rows_[count_] = row;
-    peaks_[count_] = kNoScore;
-    totals_[count_] = F{};
-    std::fill_n(sum(count_), stride_, 0.f);
+    restart(count_);
     float* to = queries_ + count_++ * stride_;
     map(
         cache_.key_size, [&](F q) { return q * scale; }, to,
         read_line(dtype, query, cache_.key_size, to));
   }
 
+  // Forgets the keys that a row has taken in.
+  void restart(int row) {
+    peaks_[row] = kNoScore;
+    totals_[row] = F{};
+    std::fill_n(sum(row), stride_, 0.f);
+  }
+
   // Takes in keys [begin, end), each of which some row must see: no other slot is ever multiplied.
   void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end) {
+    attend(blocks, head, begin, end, [](int, int64_t, int64_t, float*) {});
+  }
+
+  // Before the softmax, bias(row, first key, count, scores) may add to the scores of some keys.
+  template <class Bias>
+  void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end, Bias&& bias) {
     const int64_t span = cache_.block_size % kSpan ? kBlockMultiple : kSpan;
     const auto page_of = [&](int64_t key) {
       return cache_.page(blocks[key / cache_.block_size], head);
@@ -84,19 +117,23 @@ class AttentionTile {
         const BF16* scales = cache_.scales(page_of(later), false);
         for (int64_t i = 0; i < 2 * cache_.block_size; i += 32) fetch(scales + i);
       }
-      for (int r = row; r < count_; ++r) weigh(r, start, panels * kPanel, from, to);
-      if constexpr (kCoded)
-        rescale(row, panels * kPanel, cache_.scales(page, true) + token);
-      else if (cache_.latent) {
-        add_keys(row, page, token, from, to);
-        continue;
+      for (int r = row; r < count_; ++r) {
+        bias(r, start + from, to - from, scores_ + r * kSpan + from);
+        weigh(r, start, panels * kPanel, from, to);
       }
-      add_values(row, page, token, from, to, next_keys);
+      if constexpr (kCoded)
+        rescale(row, panels * kPanel, cache_.scales(page, !cache_.latent) + token);
+      if (cache_.latent)
+        add_keys(row, keys, from, to);
+      else
+        add_values(row, page, token, from, to, next_keys);
     }
   }
 
   // The weighted sum of values, not yet divided by the total.
   float* sum(int row) const { return sums_ + row * stride_; }
+  // Room for another such sum, in which the caller may merge several ranges of keys.
+  float* merged_sum(int row) const { return merged_ + row * stride_; }
   Softmax softmax(int row) const { return {peaks_[row], reduce_sum(totals_[row])}; }
 
  private:
@@ -130,14 +167,14 @@ class AttentionTile {
         const I key = lane_numbers() + i;
         F score = load(scores + i);
         if (soft_cap_ != 0) score = soft_cap_ * tanh(score / soft_cap_);
-        score = fma(splat(row.slope), to_float(key + int(start - row.position)), score);
+        score = fma(splat(-row.slope), abs(to_float(key + int(start - row.position))), score);
         // A choice, not a sum: what an unused slot holds may be NaN.
         store(scores + i, (key >= low) & (key < high) ? score : splat(-kInfinity));
       }
     }
     F highest = load(scores);
     for (int i = kLanes; i < width; i += kLanes) highest = max(highest, load(scores + i));
-    if (any(highest > peaks_[r])) {
+    if (any(highest > peaks_[r] + kPeakSlack)) {
       const float peak = reduce_max(max(highest, splat(peaks_[r])));
       const F shrink = exp_bounded(splat(peaks_[r] - peak));
       for (int64_t d = 0; d < stride_; d += kLanes) store(sum(r) + d, load(sum(r) + d) * shrink);
@@ -179,12 +216,13 @@ class AttentionTile {
   }
 
   // A latent cache's values are its keys, turned round a panel at a time.
-  void add_keys(int row, T* page, int64_t token, int64_t from, int64_t to) {
-    T turned[kSpan * kPanel] = {};
+  void add_keys(int row, const Wide* keys, int64_t from, int64_t to) {
+    Wide turned[kSpan * kPanel] = {};
     for (int64_t first = 0; first < cache_.value_size; first += kPanel) {
       const int size = std::min<int64_t>(kPanel, cache_.value_size - first);
       for (int64_t key = from; key < to; ++key) {
-        const T* column = cache_.keys(page, token + key) + panel_slot<T>(key % kPanel);
+        const Wide* column =
+            keys + key / kPanel * kPanel * cache_.key_size + panel_slot<T>(key % kPanel);
         for (int d = 0; d < size; ++d)
           turned[(key - from) * kPanel + panel_slot<T>(d)] = column[(first + d) * kPanel];
       }
@@ -196,7 +234,7 @@ class AttentionTile {
   const KvCache<T>& cache_;
   const float soft_cap_;
   const int64_t stride_;
-  float *const queries_, *const sums_, *const scores_;
+  float *const queries_, *const sums_, *const merged_, *const scores_;
   F16* const widened_;
   int count_ = 0;
   QueryRow rows_[kTileQueries];

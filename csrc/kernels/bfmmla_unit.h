@@ -33,7 +33,7 @@ struct BfmmlaTile {
       CB_UNROLL
       for (int b = 0; b < 4 * Panels; ++b) {
         const int64_t offset = b / 4 * tile.panel_stride + k * kPanel + b % 4 * 8;
-        if (b % 4 == 0) __builtin_prefetch(tile.ahead(b / 4, k * kPanel));
+        if (b % 4 == 0) __builtin_prefetch(tile.ahead(b / 4, k));
         const auto weights = load_as<bfloat16x8_t>(tile.w + offset);
         CB_UNROLL
         for (int i = 0; i < Pairs; ++i) blocks[i][b] = vbfmmlaq_f32(blocks[i][b], rows[i], weights);

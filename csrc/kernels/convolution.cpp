@@ -33,6 +33,11 @@ void convolve(const Op& op, const StateRequest& request, int64_t first, float* r
           count, [](F sum, F w, F value) { return fma(w, value, sum); }, sums, sums,
           weight.as<float>() + tap * weight.stride[0] + first, input(t + tap));
     write_line(out.dtype, out.at(row * out.stride[0] + first), count, sums);
+    // Later tokens see this input as the state would hold it, whether or not they are in this step.
+    if (kept != Dtype::f32 && kept != x.dtype) {
+      write_line(kept, reinterpret_cast<char*>(sums), count, input(t + taps - 1));
+      widen_line(kept, reinterpret_cast<char*>(sums), count, input(t + taps - 1));
+    }
   }
   for (int64_t i = 0; i < taps - 1; ++i)
     write_line(kept, request.after + in_state(i), count, input(request.tokens + i));

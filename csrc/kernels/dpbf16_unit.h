@@ -23,7 +23,7 @@ struct Dpbf16Tile {
       CB_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t index = k * kPanel + v % 2 * 2 * kLanes;
-        fetch(tile.ahead(v / 2, index));
+        fetch(tile.ahead(v / 2, k + v % 2));
         weights[v] = load_as<__m512bh>(tile.w + v / 2 * tile.panel_stride + index);
       }
       CB_UNROLL

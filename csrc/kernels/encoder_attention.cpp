@@ -8,7 +8,7 @@
 namespace cb {
 namespace {
 
-enum { kOut, kQuery, kKey, kValue, kStarts };
+enum { kOut, kQuery, kKey, kValue, kStarts, kSlopes, kBuckets, kByQuery, kByKey };
 
 struct Sequence {
   int64_t first_token, tokens, first_block, first_tile;
@@ -28,6 +28,32 @@ Tensor scratch_cache(const Op& op, char* memory) {
           {page, blocks * page, width, 1}};
 }
 
+// Adds the bias of relative positions to one query's scores. `buckets` is indexed by the key's
+// position less the query's, from the middle, and its ends serve all greater distances.
+void add_bias(const Op& op, int64_t query, int64_t head, int64_t first_key, int64_t count,
+              float* scores) {
+  const int64_t reach = op.tensors[kBuckets].width() / 2;
+  const int32_t* buckets = op.tensors[kBuckets].as<int32_t>() + reach;
+  const float scale = op.floats[0];
+  for (int table : {kByQuery, kByKey}) {
+    const Tensor& bias = op.tensors[table];
+    if (!bias.present()) continue;
+    const int64_t step = table == kByKey ? bias.stride[0] : 0;
+    const float* line = bias.as<float>() + (table == kByKey ? first_key : query) * bias.stride[0] +
+                        head * bias.stride[1];
+    for (int64_t i = 0; i < count; ++i, line += step)
+      scores[i] += scale * line[buckets[std::clamp(first_key + i - query, -reach, reach)]];
+  }
+}
+
+bool buckets_fit(const Op& op) {
+  const Tensor& buckets = op.tensors[kBuckets];
+  for (int table : {kByQuery, kByKey})
+    for (int64_t i = 0; op.tensors[table].present() && i < buckets.width(); ++i)
+      if (uint64_t(buckets.index(i)) >= uint64_t(op.tensors[table].width())) return false;
+  return true;
+}
+
 void attend(const Op& op, Team& team, const KvCache<float>& cache, const int32_t* blocks,
             const Sequence& sequence, int64_t kv_head, int64_t first) {
   const Tensor &query = op.tensors[kQuery], &out = op.tensors[kOut];
@@ -42,12 +68,21 @@ void attend(const Op& op, Team& team, const KvCache<float>& cache, const int32_t
     return of.at((sequence.first_token + row / group) * of.stride[0] +
                  (kv_head * group + row % group) * of.stride[1]);
   };
+  const auto head_of = [&](int64_t row) { return kv_head * group + row % group; };
+  const auto bias = [&](int r, int64_t key, int64_t count, float* scores) {
+    if (op.tensors[kBuckets].present())
+      add_bias(op, sequence.first_token + (first + r) / group, head_of(first + r),
+               sequence.first_token + key, count, scores);
+  };
+  const Tensor& slopes = op.tensors[kSlopes];
   AttentionTile<float> tile(cache, op.floats[1], team);
-  for (int64_t row = first; row < first + rows; ++row)
-    tile.add_row({first_key(row), last_key(row), row / group, 0}, query.dtype, line(query, row),
+  for (int64_t row = first; row < first + rows; ++row) {
+    const float slope = slopes.present() ? slopes.as<float>()[head_of(row)] : 0;
+    tile.add_row({first_key(row), last_key(row), row / group, slope}, query.dtype, line(query, row),
                  op.floats[0]);
+  }
   tile.attend(blocks + sequence.first_block, kv_head, first_key(first),
-              last_key(first + rows - 1) + 1);
+              last_key(first + rows - 1) + 1, bias);
   for (int64_t r = 0; r < rows; ++r)
     write_scaled(out.dtype, line(out, first + r), out.width(), tile.sum(r),
                  1 / tile.softmax(r).total);
@@ -66,6 +101,7 @@ void run(const Op& op, Team& team) {
   };
   if (!for_each_request(op.tensors[kStarts], INT32_MAX, key.shape[0], add))
     return team.fail("encoder_attention: starts must rise from 0 to the number of tokens");
+  if (!buckets_fit(op)) return team.fail("encoder_attention: a bucket lies outside its table");
   const auto owner = [&](int64_t Sequence::* first, int64_t number) -> const Sequence& {
     return std::partition_point(sequences.begin(), sequences.end(),
                                 [&](const Sequence& s) { return s.*first <= number; })[-1];
@@ -106,6 +142,14 @@ void check(Op& op) {
              "the KV heads must divide the query heads");
   check_head_sizes(op, key.width(), value.width());
   op.need_lines(kStarts, "starts", only(Dtype::i32), 1);
+  op.allow_vector(kSlopes, "alibi", only(Dtype::f32), query.shape[1]);
+  for (int table : {kByQuery, kByKey}) {
+    if (!op.tensors[table].present()) continue;
+    op.require(same_lines(op.need_lines(table, "a bias", only(Dtype::f32), 3), query),
+               "a bias must be [tokens, heads, buckets]");
+    op.require(op.need_lines(kBuckets, "buckets", only(Dtype::i32), 1).width() % 2,
+               "buckets must have a middle");
+  }
   op.require(op.ints[0] >= 0 && op.ints[0] <= INT32_MAX && op.floats[1] >= 0,
              "window and soft_cap must not be negative");
   op.shared_bytes = scratch_cache(op, nullptr).numel() * sizeof(float);

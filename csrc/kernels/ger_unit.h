@@ -33,7 +33,7 @@ struct GerTile {
       for (int g = 0; g < Groups; ++g)
         load_transposed([&](int r) { return inputs[4 * g + r] + k; }, words[g]);
       CB_UNROLL
-      for (int p = 0; p < Panels; ++p) __builtin_prefetch(tile.ahead(p, k * kPanel));
+      for (int p = 0; p < Panels; ++p) __builtin_prefetch(tile.ahead(p, k));
       CB_UNROLL
       for (int i = 0; i < 4 * 2 * Panels; ++i) {
         const int word = i / (2 * Panels), v = i % (2 * Panels);

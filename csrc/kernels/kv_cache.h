@@ -9,6 +9,7 @@
 // A latent cache is only as wide as its keys, and a value is the start of its key.
 //
 // A cache of bytes is 4 wider. Its pages end in a bfloat16 scale for each key, and then each value.
+// In a latent one, a value has the scale of its key.
 #pragma once
 
 #include "kernels/byte_codes.h"
@@ -32,7 +33,7 @@ struct KvCache {
         value_size(value_size),
         value_panels(value_size / kPanel),
         rest(value_size % kPanel),
-        latent(cache.width() == key_size) {}
+        latent(cache.width() == key_size + kCoded * kScaleBytes) {}
 
   T* page(int64_t block, int64_t head) const {
     return tensor.as<T>() + block * tensor.stride[0] + head * tensor.stride[1];
@@ -46,7 +47,7 @@ struct KvCache {
   }
 
   BF16* scales(T* page, bool of_values) const {
-    return reinterpret_cast<BF16*>(page + block_size * (key_size + value_size)) +
+    return reinterpret_cast<BF16*>(page + block_size * (tensor.width() - kScaleBytes)) +
            of_values * block_size;
   }
 
@@ -126,9 +127,9 @@ inline const Tensor& need_cache(const Op& op, int i, int64_t key_size, int64_t v
   const Tensor& cache = op.need(i, "the cache", kFloats | only(Dtype::u8), 4);
   check_head_sizes(op, key_size, value_size);
   const bool coded = cache.dtype == Dtype::u8;
-  const bool latent = !coded && cache.width() == key_size && value_size <= key_size;
+  const int64_t width = cache.width() - coded * kScaleBytes;
   op.require(cache.shape[1] > 0 &&
-                 (latent || cache.width() == key_size + value_size + coded * kScaleBytes),
+                 (width == key_size + value_size || (width == key_size && value_size <= key_size)),
              "the cache must be [blocks, KV heads, block size, key size + value size]");
   const bool aligned = (uintptr_t(cache.data) | cache.stride[0] | cache.stride[1]) % 2 == 0;
   op.require(!coded || (aligned && uint64_t(code) <= kCacheInt8),

@@ -20,7 +20,8 @@ void check(Op& op) {
              "each token needs one slot");
   const Tensor& cache = need_cache(op, kCache, key.width(), value_size(op), op.ints[0]);
   op.require(cache.shape[1] == key.shape[1], "the cache must have as many heads as key");
-  op.require((cache.width() > key.width()) == op.tensors[kValue].present(),
+  const int64_t width = cache.width() - (cache.dtype == Dtype::u8) * kScaleBytes;
+  op.require((width > key.width()) == op.tensors[kValue].present(),
              "values go with a cache that has room for them, and only with that");
 }
 

@@ -88,7 +88,7 @@ void run_pack(const Op& op, Team& team) {
     team.for_each(matrix.panels(), [&](int64_t p) {
       char* panel = op.tensors[kPacked].data + p * matrix.panel_bytes();
       std::memset(panel, 0, matrix.panel_bytes());
-      if constexpr (Form::kQuantized && !Form::kRepacked) {
+      if constexpr (Form::kEqualized) {
         for (int half = 0; half < 2; ++half)
           if (!pack_integers<Form>(weight, input_scales, p * kPanel + half * kLanes, half, panel,
                                    team))

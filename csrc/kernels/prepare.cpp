@@ -75,7 +75,7 @@ void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* li
       for (int64_t k = 0; k < width; ++k)
         spare[matrix.inputs + k] = uint32_t(order[k]) < matrix.inputs ? in[order[k]] : 0;
       in = spare + matrix.inputs;
-    } else if (Form::kQuantized && !Form::kRepacked) {
+    } else if (Form::kEqualized) {
       map(
           width, [](F value, F scale) { return value * scale; }, spare, in,
           matrix.input_scales(packed));

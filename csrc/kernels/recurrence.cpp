@@ -9,61 +9,73 @@ namespace {
 
 enum { kQuery = kStateInputs, kKey, kValue, kDecay, kGain };
 
-// Each column of S evolves alone. This many are independent chains enough, and stay in L1.
+// Each column of S evolves alone. This many give enough independent chains of FMAs, and stay in L1.
+// The cache holds each head's S in strips of so many columns, as [strip][key size][columns].
 constexpr int kVectors = 4;
 constexpr int64_t kColumns = kVectors * kLanes;
 
-// `line` holds the value, and then the result.
-CB_INLINE void advance(float* state, int64_t rows, const float* query, const float* key,
-                       float decay, float gain, bool delta, float* line) {
+// Takes a strip from one token to the next. `to` may be `from`. `line` holds the value, and then
+// the result.
+CB_INLINE void advance(const float* from, float* to, int64_t rows, const float* query,
+                       const float* key, float decay, float gain, bool delta, float* line) {
   F update[kVectors] = {}, result[kVectors] = {};
   for (int64_t n = 0; delta && n < rows; ++n) {
     CB_UNROLL
     for (int v = 0; v < kVectors; ++v)
-      update[v] = fma(load(state + n * kColumns + v * kLanes), splat(key[n]), update[v]);
+      update[v] = fma(load(from + n * kColumns + v * kLanes), splat(key[n]), update[v]);
   }
   CB_UNROLL
   for (int v = 0; v < kVectors; ++v)
     update[v] = (load(line + v * kLanes) - update[v] * decay) * gain;
-  for (int64_t n = 0; n < rows; ++n, state += kColumns) {
+  for (int64_t n = 0; n < rows; ++n, from += kColumns, to += kColumns) {
+    const F key_part = splat(key[n]), query_part = splat(query[n]);
     CB_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const F next = fma(update[v], splat(key[n]), load(state + v * kLanes) * decay);
-      store(state + v * kLanes, next);
-      result[v] = fma(next, splat(query[n]), result[v]);
+      const F next = fma(update[v], key_part, load(from + v * kLanes) * decay);
+      store(to + v * kLanes, next);
+      result[v] = fma(next, query_part, result[v]);
     }
   }
   CB_UNROLL
   for (int v = 0; v < kVectors; ++v) store(line + v * kLanes, result[v]);
 }
 
-void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t first, float* state) {
+// A state of 16 bits is rounded at the end of each step, so only a float32 one gives the same bits
+// however the tokens are cut into steps.
+void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t first, float* strip) {
   const Tensor &query = op.tensors[kQuery], &key = op.tensors[kKey], &value = op.tensors[kValue];
   const Tensor& out = op.tensors[kStateOut];
   const Dtype kept = op.tensors[kStates].dtype;
   const int64_t rows = key.width(), count = std::min(kColumns, value.width() - first);
   const int64_t group = head / (value.shape[1] / key.shape[1]);
-  float* spare = state + rows * kColumns;
+  float* spare = strip + rows * kColumns;
   const auto in_state = [&](int64_t n) {
-    return ((head * rows + n) * value.width() + first) * size_of(kept);
+    return ((head * value.width() + first) * rows + n * count) * size_of(kept);
   };
-  if (!request.before || count < kColumns) std::fill_n(state, rows * kColumns, 0.f);
-  for (int64_t n = 0; request.before && n < rows; ++n)
-    widen_line(kept, request.before + in_state(n), count, state + n * kColumns);
+  // A whole strip of float32 is advanced where it lies in the cache, and any other in a copy.
+  const bool in_place = kept == Dtype::f32 && count == kColumns;
+  if (in_place) strip = reinterpret_cast<float*>(request.after + in_state(0));
+  if (!request.before || count < kColumns) std::fill_n(strip, rows * kColumns, 0.f);
+  const float* from = strip;
+  if (request.before && in_place)
+    from = reinterpret_cast<const float*>(request.before + in_state(0));
+  for (int64_t n = 0; request.before && !in_place && n < rows; ++n)
+    widen_line(kept, request.before + in_state(n), count, strip + n * kColumns);
   for (int64_t t = request.first_token; t < request.first_token + request.tokens; ++t) {
     const auto at = [&](const Tensor& of, int64_t i, int64_t column = 0) {
       return of.at(t * of.stride[0] + i * of.stride[1] + column);
     };
     float line[kColumns] = {};
     widen_line(value.dtype, at(value, head, first), count, line);
-    advance(state, rows, read_line(query.dtype, at(query, group), rows, spare),
+    advance(from, strip, rows, read_line(query.dtype, at(query, group), rows, spare),
             read_line(key.dtype, at(key, group), rows, spare + rows),
             load_as<float>(at(op.tensors[kDecay], head)),
             load_as<float>(at(op.tensors[kGain], head)), op.ints[1], line);
     write_line(out.dtype, at(out, head, first), count, line);
+    from = strip;
   }
-  for (int64_t n = 0; n < rows; ++n)
-    write_line(kept, request.after + in_state(n), count, state + n * kColumns);
+  for (int64_t n = 0; !in_place && n < rows; ++n)
+    write_line(kept, request.after + in_state(n), count, strip + n * kColumns);
 }
 
 void run(const Op& op, Team& team) {

@@ -1,99 +1,78 @@
-// Packs weights that are already quantized, with their values unchanged.
+// Packs weights that are already quantized, with their values unchanged. Each call takes a band of
+// rows, so that the caller never holds more than that unpacked.
 #include "kernels/weights.h"
 
 namespace cb {
 namespace {
 
-// One weight with all that it takes to read it, as an int64. kernels/coded.py makes them.
-struct Coded {
-  enum Kind { kAbsent, kFourBits, kEightBits, kFloat8 };
-
-  uint64_t bits;
-  uint32_t code() const { return bits & 0xff; }
-  uint32_t zero() const { return bits >> 8 & 0xff; }
-  Kind kind() const { return Kind(bits >> 16 & 0xff); }
-  uint32_t scale() const { return bits >> 32; }
-  uint64_t grid() const { return bits >> 8; }
+// The codes of one output that share a scale and a zero point.
+struct Block {
+  const uint8_t* codes;
+  float scale;
+  uint8_t zero;
 };
 
-enum { kHashes, kColumns };
-
-void check_hash(Op& op) {
-  const Tensor& coded = op.need_lines(kColumns, "the coded weight", only(Dtype::i64), 2);
-  op.require(op.need_lines(kHashes, "hashes", only(Dtype::i64), 1).width() == coded.width(),
-             "each input needs one hash");
-}
-
-// Inputs get equal hashes if they share a scale and a zero point in every output.
-void run_hash(const Op& op, Team& team) {
-  constexpr int64_t kInputs = 512;
-  const Tensor& coded = op.tensors[kColumns];
-  team.for_each(ceil_div(coded.width(), kInputs), [&](int64_t unit) {
-    const int64_t first = unit * kInputs, count = std::min(kInputs, coded.width() - first);
-    uint64_t* hashes = op.tensors[kHashes].as<uint64_t>() + first;
-    std::fill_n(hashes, count, 0);
-    for (int64_t row = 0; row < coded.shape[0]; ++row)
-      for (int64_t k = 0; k < count; ++k) {
-        const uint64_t mixed = hashes[k] ^ load_as<Coded>(coded.row(row) + (first + k) * 8).grid();
-        hashes[k] = (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15;
-      }
-  });
-}
-
-// Sets one output's share of a group. Returns false if the format cannot hold such weights.
+// `start` is the block's first slot. Returns false if a code is too large for the format.
 template <int Bits, class Dot>
-bool pack_group(GridFormat<Bits, Dot> form, const Coded* weights, Coded any, int output,
-                int64_t start, char* panel) {
+bool pack_block(GridFormat<Bits, Dot> form, Block block, int output, int64_t start, char* panel) {
   using Form = decltype(form);
-  const uint32_t tag = ((any.scale() + 0x80) & ~0xffu) | any.zero();
+  const uint32_t tag = ((bit_cast<uint32_t>(block.scale) + 0x80) & ~0xffu) | block.zero;
   store_as(panel + form.tags_at(start / Form::kRun) + output * sizeof tag, tag);
   char* words = panel + form.codes_at(start / Form::kRun) + output * sizeof tag;
+  uint32_t all_bits = 0;
   for (int k = 0; k < form.group(); k += Form::kPerWord, words += kPanel * sizeof tag) {
     uint32_t word = 0;
     CB_UNROLL
-    for (int i = 0; i < Form::kPerWord; ++i)
-      word |= (Bits == 8 ? weights[k + i].code() ^ 128 : weights[k + i].code()) << Dot::shift(i);
+    for (int i = 0; i < Form::kPerWord; ++i) {
+      const uint32_t code = block.codes[k + i];
+      all_bits |= code;
+      word |= (Bits == 8 ? code ^ 128 : code) << Dot::shift(i);
+    }
     store_as(words, word);
   }
-  return any.kind() <= (Bits == 8 ? Coded::kEightBits : Coded::kFourBits);
+  return all_bits >> Bits == 0;
 }
 
-bool pack_group(Float8Format form, const Coded* weights, Coded any, int output, int64_t start,
-                char* panel) {
+bool pack_block(Float8Format form, Block block, int output, int64_t start, char* panel) {
   auto& group = reinterpret_cast<Float8Format::Group*>(panel)[start / form.group()];
-  group.scales[output] = bit_cast<float>(any.scale()) * 256;
-  for (int k = 0; k < form.group(); ++k) group.codes[k][output] = Float8(weights[k].code());
-  return any.kind() == Coded::kFloat8 || any.kind() == Coded::kAbsent;
+  group.scales[output] = block.scale * 256;
+  for (int k = 0; k < form.group(); ++k) group.codes[k][output] = Float8(block.codes[k]);
+  return true;
 }
 
-enum { kPacked, kWeight, kOrder };
+enum { kPacked, kCodes, kScales, kZeros, kOrder };
 
 void check(Op& op) {
   const Matrix matrix(op);
   matrix.check_packed(op, kPacked);
   op.require(matrix.repacked(), "this format is for pack");
-  const Tensor& coded = op.need_lines(kWeight, "the coded weight", only(Dtype::i64), 2);
-  op.require(coded.shape[0] == matrix.outputs && coded.width() == matrix.inputs,
-             "the weight must be [outputs, inputs]");
+  const Tensor& codes = op.need_lines(kCodes, "codes", only(Dtype::u8), 2);
+  const int64_t first = op.ints[3], rows = codes.shape[0];
+  op.require(codes.width() == matrix.inputs && first >= 0 && first <= matrix.outputs - rows,
+             "codes must be [rows, inputs], and the rows must lie within the matrix");
+  const Tensor& scales = op.need_lines(kScales, "scales", only(Dtype::f32), 2);
+  op.require(scales.shape[0] == rows && scales.width() == matrix.groups() &&
+                 op.need_lines(kZeros, "zeros", only(Dtype::u8), 2).same_shape(scales),
+             "scales and zeros must be [rows, groups]");
   op.require(op.tensors[kOrder].present() == (matrix.slots > 0), "an order goes with slots");
   op.allow_vector(kOrder, "order", only(Dtype::i32), matrix.slots);
 }
 
+// Packs one row of the band as one output of `panel`.
 template <class Form>
-bool pack_row(const Op& op, const Matrix& matrix, Form form, int64_t row, char* panel) {
-  const Coded* line = reinterpret_cast<const Coded*>(op.tensors[kWeight].row(row));
+bool pack_row(const Op& op, const Matrix& matrix, Form form, int64_t row, int output, char* panel) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(op.tensors[kCodes].row(row));
+  const auto* scales = reinterpret_cast<const float*>(op.tensors[kScales].row(row));
+  const auto* zeros = reinterpret_cast<const uint8_t*>(op.tensors[kZeros].row(row));
   bool fits = true;
   for (int64_t start = 0; start < matrix.depth(); start += form.group()) {
-    Coded weights[kLargestGroup], any{};
-    bool found = false;
+    uint8_t sorted[kLargestGroup];
     for (int64_t k = start; k < start + form.group(); ++k) {
       const int64_t input = k < matrix.slots ? op.tensors[kOrder].as<int32_t>()[k] : k;
       const bool used = k < matrix.depth() && input >= 0 && input < matrix.inputs;
-      weights[k - start] = used ? line[input] : Coded{};
-      if (used && !found) any = line[input], found = true;
-      fits &= !used || line[input].grid() == any.grid();
+      sorted[k - start] = used ? codes[input] : 0;
     }
-    fits &= pack_group(form, weights, any, row % kPanel, start, panel);
+    fits &= pack_block(form, {sorted, *scales++, *zeros++}, output, start, panel);
   }
   return fits;
 }
@@ -101,22 +80,29 @@ bool pack_row(const Op& op, const Matrix& matrix, Form form, int64_t row, char* 
 void run(const Op& op, Team& team) {
   const Matrix matrix(op);
   char* packed = op.tensors[kPacked].data;
-  if (team.thread() == 0)
-    std::copy_n(op.tensors[kOrder].as<int32_t>(), matrix.slots, matrix.order(packed));
+  const int64_t first = op.ints[3], end = first + op.tensors[kCodes].shape[0];
+  const int64_t panel_bytes = matrix.panel_bytes();
+  if (first == 0) {
+    // Panels are shared out as in the product, so each is first touched on the node that reads it.
+    team.for_each(matrix.panels(),
+                  [&](int64_t p) { std::memset(packed + p * panel_bytes, 0, panel_bytes); });
+    if (team.thread() == 0)
+      std::copy_n(op.tensors[kOrder].as<int32_t>(), matrix.slots, matrix.order(packed));
+    team.barrier();
+  }
   matrix.visit([&](auto form) {
     if constexpr (form.kRepacked)
-      team.for_each(matrix.panels(), [&](int64_t p) {
-        char* panel = packed + p * matrix.panel_bytes();
-        std::memset(panel, 0, matrix.panel_bytes());
-        for (int64_t row = p * kPanel; row < std::min((p + 1) * kPanel, matrix.outputs); ++row)
-          if (!pack_row(op, matrix, form, row, panel))
-            team.fail("repack: a group must share one scale and zero point, and fit the format");
+      team.for_each(ceil_div(end, kPanel) - first / kPanel, [&](int64_t unit) {
+        const int64_t p = first / kPanel + unit, stop = std::min((p + 1) * kPanel, end);
+        for (int64_t row = std::max(p * kPanel, first); row < stop; ++row)
+          if (!pack_row(op, matrix, form, row - first, row % kPanel, packed + p * panel_bytes))
+            team.fail("repack: a code is too large for the format");
       });
   });
 }
 
-const Register hash({"hash_inputs", 1 << kHashes, 0, check_hash, run_hash, nullptr});
-// `order` names the input in each slot, or -1.
+// After the matrix's ints: the band's first row. The band at row 0 must come first, since it clears
+// the matrix. `order` names the input in each slot, or -1. Groups count slots, if there are any.
 const Register repack({"repack", 1 << kPacked, 0, check, run, nullptr});
 
 }  // namespace

@@ -4,7 +4,7 @@
 namespace cb {
 namespace {
 
-enum { kLogits, kTokens, kSeats, kPositions, kShapes, kIntegers };
+enum { kLogits, kTokens, kReqIndices, kPositions, kShapes, kIntegers };
 // What a row yields when no token can be drawn from it. Mirrored in kernels/sampling.py.
 enum { kNoToken = -1, kNotFinite = -2 };
 
@@ -126,28 +126,28 @@ void check_draw(Op& op) {
   const int64_t rows = need_logits(op).shape[0];
   const auto need_rows = [&](int i, const char* name) {
     op.require(op.need_lines(i, name, only(Dtype::i32), 1).width() >= rows,
-               "tokens, seats and positions need an element for each row of logits");
+               "tokens, req_indices and positions need an element for each row of logits");
   };
   need_rows(kTokens, "tokens");
-  need_rows(kSeats, "seats");
+  need_rows(kReqIndices, "req_indices");
   need_rows(kPositions, "positions");
   const Tensor& shapes = op.need_lines(kShapes, "shapes", only(Dtype::f32), 2);
   const Tensor& integers = op.need_lines(kIntegers, "integers", only(Dtype::i64), 2);
   op.require(shapes.width() == 3 && integers.width() == 2 && shapes.shape[0] == integers.shape[0],
-             "each seat needs (temperature, top_p, min_p) and (top_k, seed)");
+             "each request needs (temperature, top_p, min_p) and (top_k, seed)");
 }
 
 void run_draw(const Op& op, Team& team, int64_t begin, int64_t end) {
   const Tensor& logits = op.tensors[kLogits];
   const int64_t width = logits.width();
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t seat = op.tensors[kSeats].as<int32_t>()[i];
-    if (seat < 0 || seat >= op.tensors[kShapes].shape[0]) {
-      team.fail("draw_tokens: a seat is out of range");
+    const int64_t req_index = op.tensors[kReqIndices].as<int32_t>()[i];
+    if (req_index < 0 || req_index >= op.tensors[kShapes].shape[0]) {
+      team.fail("draw_tokens: a req_index is out of range");
       continue;
     }
-    const auto* shape = reinterpret_cast<const float*>(op.tensors[kShapes].row(seat));
-    const auto* integers = reinterpret_cast<const int64_t*>(op.tensors[kIntegers].row(seat));
+    const auto* shape = reinterpret_cast<const float*>(op.tensors[kShapes].row(req_index));
+    const auto* integers = reinterpret_cast<const int64_t*>(op.tensors[kIntegers].row(req_index));
     int32_t& token = op.tensors[kTokens].as<int32_t>()[i];
     LogitRow row(logits, i, team);
     if (row.spoiled() || row.top() == -kInfinity) {

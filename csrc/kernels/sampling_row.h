@@ -43,15 +43,16 @@ class LogitRow {
         maxima_(team.scratch<float>(blocks_ + (width_ + 1) * sizeof(Candidate) / sizeof(float))),
         candidates_(reinterpret_cast<Candidate*>(maxima_ + blocks_)) {
     I sound = ~I{};
+    float top = -kInfinity;
     for (int64_t block = 0; block < blocks_; ++block) {
       F best = splat(-kInfinity);
       for_each_raw_vector(block, [&](F x) {
-        best = max(clean(x), best);
+        best = max(x, best);  // NaN leaves it as it is.
         sound &= x < kInfinity;
       });
-      maxima_[block] = reduce_max(best);
-      if (maxima_[block] > maxima_[top_block_]) top_block_ = block;
+      top = std::max(top, maxima_[block] = std::min(reduce_max(best), FLT_MAX));
     }
+    top_block_ = std::find(maxima_, maxima_ + blocks_, top) - maxima_;
     spoiled_ = any(~sound);
   }
 
@@ -148,7 +149,7 @@ class LogitRow {
   int64_t width_, blocks_;
   float* maxima_;
   Candidate* candidates_;
-  int64_t top_block_ = 0;
+  int64_t top_block_;
   bool spoiled_ = false;
 };
 

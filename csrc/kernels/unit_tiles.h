@@ -11,17 +11,16 @@ struct TileOperands {
   // A tile that is not full repeats its last row, which stores the same sums again.
   CB_INLINE const A* inputs(int row) const { return a + std::min(row, rows - 1) * a_stride; }
   CB_INLINE float* outputs(int row) const { return c + std::min(row, rows - 1) * c_stride; }
-  // What to fetch while reading element `index` of a panel.
-  CB_INLINE const char* ahead(int panel, int64_t index) const {
-    return next + panel * next_stride + index * sizeof(W);
+  // What to fetch while reading a panel at input `k`.
+  CB_INLINE const char* ahead(int panel, int64_t k) const {
+    return next.next + panel * next.panel_bytes + k * next.step;
   }
 
   int rows;
   const A* a;
   int64_t a_stride;
   const W* w;
-  const char* next;
-  int64_t next_stride;
+  Prefetch next;
   int64_t panel_stride, depth;
   float* c;
   int64_t c_stride;
@@ -42,12 +41,16 @@ struct TiledUnit {
     const int64_t wide = rows <= Tile::kGroupRows ? 4 : 2;
     for (int64_t p = 0; p < panels; p += wide)
       for (int64_t row = 0; row < rows; row += kMostRows) {
-        const TileOperands<A, W> operands{int(std::min<int64_t>(kMostRows, rows - row)),
+        // Each tile fetches its rows' share, so that memory is busy while any of them computes.
+        const int height = std::min<int64_t>(kMostRows, rows - row);
+        const int step = ahead.step, before = step * int(row) / int(rows);
+        const int share = step * int(row + height) / int(rows) - before;
+        const char* next = ahead.next + p * ahead.panel_bytes + before * depth;
+        const TileOperands<A, W> operands{height,
                                           a + row * a_stride,
                                           a_stride,
                                           w + p * panel_stride,
-                                          ahead.next + p * ahead.panel_bytes,
-                                          ahead.panel_bytes,
+                                          {next, ahead.panel_bytes, share},
                                           panel_stride,
                                           depth,
                                           c + row * c_stride + p * kPanel,

@@ -1,13 +1,12 @@
 // The layouts of packed weights, and of the activations that are multiplied by them.
 #pragma once
 
+#include <tuple>
+
 #include "kernels/byte_codes.h"
 #include "kernels/unit.h"
 
 namespace cb {
-
-// Mirrored by Kind in kernels/formats.py. The float formats have the numbers of their dtypes.
-enum class Format : int64_t { f32, bf16, f16, int8, int4, grid8, grid4, float8 };
 
 // Activations are laid out in blocks of this many rows. A block is multiplied by all the weights
 // before the next one, and its share of one run of inputs stays in L2.
@@ -25,7 +24,7 @@ template <class T>
 struct FloatFormat {
   using Element = T;
   using Unit = FloatUnit<T>;
-  static constexpr bool kQuantized = false, kRepacked = false;
+  static constexpr bool kQuantized = false, kRepacked = false, kEqualized = false;
   // A run of a panel (8 KiB in 16 bits) stays in L1 while all the rows pass it.
   static constexpr int kRun = 256;
   struct Run {
@@ -74,7 +73,7 @@ struct IntegerCodes {
 // The input scales follow the last panel, and are applied to the activations.
 template <int Bits, int GroupSize, class Dot>
 struct IntegerFormat : IntegerCodes<Bits, Dot> {
-  static constexpr bool kRepacked = false, kZeroPoints = Bits == 4;
+  static constexpr bool kRepacked = false, kEqualized = true, kZeroPoints = Bits == 4;
   static constexpr int kGroup = GroupSize, kRuns = kGroup / Dot::kBlock;
   static constexpr float kStep = kZeroStep;
   static_assert(kGroup % Dot::kBlock == 0);
@@ -107,13 +106,13 @@ using Int4 = IntegerFormat<4, 32, Dot4>;
 // The next two hold the weights of a checkpoint that is already quantized. Where its groups are not
 // whole runs of neighbours, the inputs are sorted into slots by group, and some slots stay empty.
 // The int32 input of each slot then follows the last panel.
-constexpr int kLargestGroup = 256;
+constexpr int kLargestShift = 3, kLargestGroup = 32 << kLargestShift;
 
 // A weight is scale * (code - zero point). A group is 2^shift runs: a tag for each output, and then
 // the codes. A tag is a float32 scale whose lowest byte has made way for the unsigned zero point.
 template <int Bits, class Dot>
 struct GridFormat : IntegerCodes<Bits, Dot> {
-  static constexpr bool kRepacked = true, kZeroPoints = true;
+  static constexpr bool kRepacked = true, kEqualized = false, kZeroPoints = true;
   static constexpr float kStep = 1;
   static constexpr int64_t kHeader = 0, kTagBytes = 2 * sizeof(U);
   static constexpr int64_t kMostPerRun = kTagBytes + GridFormat::kRunBytes;
@@ -140,7 +139,7 @@ struct GridFormat : IntegerCodes<Bits, Dot> {
 
 // A weight is scale * code, with codes in kE4M3. Activations stay floats.
 struct Float8Format {
-  static constexpr bool kQuantized = false, kRepacked = true;
+  static constexpr bool kQuantized = false, kRepacked = true, kEqualized = false;
   static constexpr int kGroup = 128, kRun = FloatFormat<F16>::kRun;
   struct Run {
     float values[kRun];
@@ -157,25 +156,35 @@ struct Float8Format {
   }
 };
 
-// What the ints of every linear op start with. The first is format + 16 * shift + 64 * slots.
+// The table of formats. A format's number is its place here, and FORMATS in kernels/formats.py
+// lists them in the same order. The float formats have the numbers of their dtypes. Each states:
+//   kQuantized  its product is in integers, so activations are quantized too;
+//   kRepacked   it holds a checkpoint's own codes, and is filled by `repack` instead of `pack`;
+//   kEqualized  a scale for each input follows its last panel.
+using Formats = std::tuple<FloatFormat<float>, FloatFormat<BF16>, FloatFormat<F16>, Int8, Int4,
+                           GridFormat<8, Dot8>, GridFormat<4, Dot4>, Float8Format>;
+constexpr int kFormatCount = std::tuple_size_v<Formats>;
+
+// What the ints of every linear op start with. The first is format | shift << 8 | slots << 16.
+// A fused matrix whose parts differ in format is a list of these, one for each segment of outputs.
 struct Matrix {
   explicit Matrix(const Op& op)
-      : format(Format(op.ints[0] & 15)),
-        shift(op.ints[0] >> 4 & 3),
-        slots(op.ints[0] >> 6),
+      : format(op.ints[0] & 0xff),
+        shift(op.ints[0] >> 8 & 0xff),
+        slots(op.ints[0] >> 16),
         outputs(op.ints[1]),
         inputs(op.ints[2]) {}
 
-  // Calls body(format{}).
-  template <class Body>
+  // Calls body(form) with this matrix's entry in Formats.
+  template <int Number = 0, class Body>
   auto visit(Body&& body) const {
-    if (format == Format::f32) return body(FloatFormat<float>{});
-    if (format == Format::bf16) return body(FloatFormat<BF16>{});
-    if (format == Format::f16) return body(FloatFormat<F16>{});
-    if (format == Format::grid8) return body(GridFormat<8, Dot8>(shift));
-    if (format == Format::grid4) return body(GridFormat<4, Dot4>(shift));
-    if (format == Format::float8) return body(Float8Format{});
-    return format == Format::int8 ? body(Int8{}) : body(Int4{});
+    using Form = std::tuple_element_t<Number, Formats>;
+    if constexpr (Number + 1 < kFormatCount)
+      if (format != Number) return visit<Number + 1>(body);
+    if constexpr (std::is_default_constructible_v<Form>)
+      return body(Form{});
+    else
+      return body(Form(shift));
   }
 
   // How many terms a product has.
@@ -184,8 +193,19 @@ struct Matrix {
   int64_t panel_bytes() const {
     return visit([&](auto f) { return f.panel_bytes(depth()); });
   }
-  bool equalized() const { return format == Format::int8 || format == Format::int4; }
-  bool repacked() const { return format >= Format::grid8; }
+  bool equalized() const {
+    return visit([](auto f) { return f.kEqualized; });
+  }
+  bool repacked() const {
+    return visit([](auto f) { return f.kRepacked; });
+  }
+  // How many scales each output of a repacked matrix has.
+  int64_t groups() const {
+    return visit([&](auto f) -> int64_t {
+      if constexpr (f.kRepacked) return ceil_div(depth(), f.group());
+      return 0;
+    });
+  }
   int64_t bytes() const { return panels() * panel_bytes() + (equalized() ? inputs : slots) * 4; }
   float* input_scales(char* packed) const {
     return reinterpret_cast<float*>(packed + panels() * panel_bytes());
@@ -199,7 +219,8 @@ struct Matrix {
   }
 
   void check(const Op& op) const {
-    op.require(format <= Format::float8 && slots >= 0 && slots <= (repacked() ? 1 << 28 : 0),
+    op.require(format < kFormatCount && shift <= kLargestShift && slots >= 0 &&
+                   slots <= (repacked() ? 1 << 28 : 0),
                "the weight format is unknown");
     op.require(outputs > 0 && inputs > 0 && outputs <= INT32_MAX && inputs <= 1 << 28,
                "a weight needs at least one input and one output");
@@ -216,8 +237,7 @@ struct Matrix {
                "the prepared input does not fit the weight");
   }
 
-  Format format;
-  int shift;
+  int format, shift;
   int64_t slots, outputs, inputs;
 };
 

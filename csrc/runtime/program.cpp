@@ -40,9 +40,12 @@ Program::Program(const int64_t* base, const int64_t* slope, int64_t words)
   if (slope) std::copy_n(slope, words, slope_.begin());
 }
 
-Program::Program(std::vector<Op> ops) : ops_(std::move(ops)) { plan(); }
+Program::Program(std::vector<Op> ops) {
+  plans_[0].ops = std::move(ops);
+  plans_[0].check_and_group();
+}
 
-void Program::decode(int64_t tokens) {
+void Program::decode(int64_t tokens, std::vector<Op>& ops) const {
   size_t at = 0;
   const auto word = [&] {
     if (at == base_.size()) throw std::invalid_argument("a program ends in the middle of an op");
@@ -56,7 +59,7 @@ void Program::decode(int64_t tokens) {
   };
   // Only sizes and addresses change with the token count, so ops are overwritten in place.
   for (size_t i = 0; at < base_.size(); ++i) {
-    Op& op = i < ops_.size() ? ops_[i] : ops_.emplace_back();
+    Op& op = i < ops.size() ? ops[i] : ops.emplace_back();
     op.kernel = reinterpret_cast<const Kernel*>(word());
     op.chained = word();
     const int64_t tensors = up_to(op.tensors.size(), "an op has too many tensors");
@@ -78,64 +81,71 @@ void Program::decode(int64_t tokens) {
   }
 }
 
-void Program::plan() {
-  stages_.clear();
-  shared_bytes_ = 0;
-  for (Op& op : ops_) {
+void Program::Plan::check_and_group() {
+  stages.clear();
+  shared_bytes = 0;
+  for (Op& op : ops) {
     op.kernel->check(op);
-    shared_bytes_ = std::max(shared_bytes_, op.shared_bytes);
+    shared_bytes = std::max(shared_bytes, op.shared_bytes);
   }
-  for (size_t begin = 0, end; begin < ops_.size(); begin = end) {
+  for (size_t begin = 0, end; begin < ops.size(); begin = end) {
     end = begin + 1;
-    if (ops_[begin].kernel->run) {
-      stages_.push_back({begin, end, 0, 0, 0});
+    if (ops[begin].kernel->run) {
+      stages.push_back({begin, end, 0, 0, 0});
       continue;
     }
-    const int64_t rows = ops_[begin].tensors[0].shape[0];
-    while (end < ops_.size() && ops_[end].chained && ops_[end].kernel->run_rows &&
-           ops_[end].tensors[0].shape[0] == rows)
+    const int64_t rows = ops[begin].tensors[0].shape[0];
+    while (end < ops.size() && ops[end].chained && ops[end].kernel->run_rows &&
+           ops[end].tensors[0].shape[0] == rows)
       ++end;
     int64_t elements = 1;
-    for (size_t i = begin; i < end; ++i) elements += ops_[i].tensors[0].numel();
-    stages_.push_back({begin, end, rows, std::max<int64_t>(1, rows * kElementsAtOnce / elements),
-                       std::max<int64_t>(1, std::min(rows, elements / kElementsPerThread))});
+    for (size_t i = begin; i < end; ++i) elements += ops[i].tensors[0].numel();
+    stages.push_back({begin, end, rows, std::max<int64_t>(1, rows * kElementsAtOnce / elements),
+                      std::max<int64_t>(1, std::min(rows, elements / kElementsPerThread))});
   }
 }
 
-void Program::run_on(Team& team, double* seconds) const {
+void Program::Plan::run_on(Team& team, double* seconds) const {
   Stopwatch watch(team.thread() == 0 ? seconds : nullptr);
-  for (size_t s = 0; s < stages_.size(); ++s) {
-    const Stage& stage = stages_[s];
+  for (size_t s = 0; s < stages.size(); ++s) {
+    const Stage& stage = stages[s];
     const int64_t threads = std::min<int64_t>(stage.threads, team.size());
     if (stage.threads == 0) {
-      ops_[stage.begin].kernel->run(ops_[stage.begin], team);
+      ops[stage.begin].kernel->run(ops[stage.begin], team);
     } else if (team.thread() < threads) {
       const int64_t end = stage.rows * (team.thread() + 1) / threads;
       for (int64_t row = stage.rows * team.thread() / threads; row < end; row += stage.rows_at_once)
         for (size_t i = stage.begin; i < stage.end; ++i) {
-          ops_[i].kernel->run_rows(ops_[i], team, row, std::min(end, row + stage.rows_at_once));
+          ops[i].kernel->run_rows(ops[i], team, row, std::min(end, row + stage.rows_at_once));
           watch.charge(i);
         }
     }
     // Two stages in a row on the first thread need no barrier, and the region ends in its own.
-    const bool last = s + 1 == stages_.size();
-    if (last ? seconds != nullptr : stage.threads != 1 || stages_[s + 1].threads != 1)
+    const bool last = s + 1 == stages.size();
+    if (last ? seconds != nullptr : stage.threads != 1 || stages[s + 1].threads != 1)
       team.barrier();
     watch.charge(stage.end - 1);
   }
 }
 
-void Program::run(int64_t tokens, double* seconds, bool alone) {
-  if (tokens != tokens_ && !base_.empty()) {
-    tokens_ = -1;
-    decode(tokens);
-    plan();
-    tokens_ = tokens;
+const Program::Plan& Program::plan_for(int64_t tokens) {
+  if (base_.empty()) return plans_[0];
+  Plan& plan = plans_[tokens > 0 && tokens <= kMostKeptTokens ? tokens : 0];
+  if (plan.tokens != tokens) {
+    plan.tokens = -1;
+    decode(tokens, plan.ops);
+    plan.check_and_group();
+    plan.tokens = tokens;
   }
-  alone = alone || std::all_of(stages_.begin(), stages_.end(),
+  return plan;
+}
+
+void Program::run(int64_t tokens, double* seconds, bool alone) {
+  const Plan& plan = plan_for(tokens);
+  alone = alone || std::all_of(plan.stages.begin(), plan.stages.end(),
                                [](const Stage& s) { return s.threads == 1; });
   const char* failure =
-      Team::open(alone, shared_bytes_, [&](Team& team) { run_on(team, seconds); });
+      Team::open(alone, plan.shared_bytes, [&](Team& team) { plan.run_on(team, seconds); });
   if (failure) throw std::invalid_argument(failure);
 }
 

@@ -30,15 +30,26 @@ class CB_EXPORT Program {
     int64_t threads;  // How many are worth using; 0 for a team kernel.
   };
 
-  void decode(int64_t tokens);
-  void plan();
-  void run_on(Team& team, double* seconds) const;
+  // The ops for one token count, checked and grouped into stages.
+  struct Plan {
+    void check_and_group();
+    void run_on(Team& team, double* seconds) const;
+
+    int64_t tokens = -1;
+    std::vector<Op> ops;
+    std::vector<Stage> stages;
+    int64_t shared_bytes = 0;
+  };
+
+  // Drafts change the token count at every step, so small counts each keep a plan of about 1 MiB.
+  // Larger ones share the plan at index 0: beside their steps, planning again costs nothing.
+  static constexpr int64_t kMostKeptTokens = 32;
+
+  const Plan& plan_for(int64_t tokens);
+  void decode(int64_t tokens, std::vector<Op>& ops) const;
 
   std::vector<int64_t> base_, slope_;
-  int64_t tokens_ = -1;  // What `ops_` was decoded for.
-  std::vector<Op> ops_;
-  std::vector<Stage> stages_;
-  int64_t shared_bytes_ = 0;
+  std::array<Plan, kMostKeptTokens + 1> plans_;
 };
 
 }  // namespace cb

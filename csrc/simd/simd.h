@@ -55,10 +55,14 @@ CB_INLINE I lane_numbers() {
 // Swaps lanes that are `apart`, a power of two.
 template <class V>
 CB_INLINE V exchange(V x, int apart) {
+#ifdef __clang__
   V other = {};
   CB_UNROLL
   for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ apart];
   return other;
+#else  // GCC 12 would compile that loop to one masked move for each lane.
+  return __builtin_shuffle(x, lane_numbers() ^ apart);
+#endif
 }
 
 template <class V, class Combine>

@@ -59,6 +59,21 @@ class Batch {
     return out;
   }
 
+  // Of a batch of one request: each of its tokens in a step of its own.
+  Array attend_one_by_one() const {
+    const auto [tokens, length] = c_.requests[0];
+    Array out(Dtype::f32, {tokens, c_.heads, c_.head_size});
+    const Array starts = Array::of(Dtype::i32, {0, 1});
+    for (int64_t t = 0; t < tokens; ++t) {
+      const Array lengths = Array::of(Dtype::i32, {double(length - tokens + t + 1)});
+      std::vector<Tensor> tensors{out, query_, cache_, table_, starts, lengths};
+      for (int i : {0, 1}) tensors[i].data = tensors[i].row(t), tensors[i].shape[0] = 1;
+      if (c_.alibi_and_sinks) tensors.insert(tensors.end(), {slopes_, sinks_});
+      run(op("attention", tensors, {c_.window, 0, c_.code}, {kScale, c_.soft_cap}));
+    }
+    return out;
+  }
+
   void expect_right(const Array& out) const {
     const std::vector<double> q = query_.values(), k = key_.values(), v = value_.values();
     int64_t line = 0, first = 0;
@@ -145,6 +160,23 @@ const Test threads("attention does not depend on the number of threads", [] {
   const Array usual = batch.attend();
   for (int count : {1, 37})
     with_threads(count, [&] { expect(batch.attend().same_bits(usual), "the bits are the same"); });
+});
+
+const Test chunks("attention does not depend on how tokens are cut into steps", [] {
+  // The tokens straddle a cut between parts, or their windows do. The last case has larger parts.
+  const Case cases[] = {
+      {Dtype::bf16, 3, 1, 8, 32, {{20, 1034}}},
+      {Dtype::f16, 2, 1, 8, 64, {{12, 1120}}, 600, 1.5},
+      {Dtype::f32, 2, 2, 8, 32, {{6, 515}}, 0, 0, true, 2},
+      {Dtype::bf16, 1, 1, 2, 128, {{2, 17409}}},
+  };
+  for (const Case& each : cases) {
+    describe("case", {&each - cases});
+    const Batch batch(each);
+    const Array together = batch.attend();
+    batch.expect_right(together);
+    expect(batch.attend_one_by_one().same_bits(together), "the bits are the same");
+  }
 });
 
 const Test slots("a negative slot is skipped, and one beyond the cache rejected", [] {

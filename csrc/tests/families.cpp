@@ -26,18 +26,29 @@ const Test routing("routing takes the best experts, and mixing weighs them", [] 
 const Test adapters("each row gets its own adapter, or none", [] {
   constexpr int64_t kOutputs = 19, kInputs = 45;
   for (Dtype type : kFloatTypes) {
-    const Array weights = Array::random(type, {2, kOutputs, kInputs});
+    const Array weights = Array::random(type, {2, 2, kOutputs, kInputs});
     const Array x = Array::random(type, {3, kInputs}), out = Array::random(type, {3, kOutputs});
     const Array ids = Array::of(Dtype::i64, {1, -1, 0});
+    const Array experts = Array::of(Dtype::i32, {1, 0, 0});
     std::vector<double> wanted = out.values();
     for (int64_t row : {0, 2})
       for (int64_t o = 0; o < kOutputs; ++o)
         for (int64_t k = 0; k < kInputs; ++k)
           wanted[row * kOutputs + o] +=
-              0.5 * weights[(ids[row] * kOutputs + o) * kInputs + k] * x[row * kInputs + k];
-    run(op("adapter", {out, x, ids, weights}, {true}, {0.5}));
+              0.5 * weights[((ids[row] * 2 + experts[row]) * kOutputs + o) * kInputs + k] *
+              x[row * kInputs + k];
+    run(op("adapter", {out, x, ids, experts, weights}, {true}, {0.5}));
     for (int64_t i = 0; i < out.numel(); ++i) expect_element(out, i, wanted[i], 1e-5);
   }
+});
+
+const Test adapter_rows("each token gets a row of its own adapter's table, or zeros", [] {
+  const Array tables = Array::random(Dtype::bf16, {2, 5, 3}), out(Dtype::f32, {2, 3});
+  const Array tokens = Array::of(Dtype::i64, {4, 99});
+  run(op("adapter_embedding", {out, tokens, Array::of(Dtype::i64, {1, -1}), tables}));
+  for (int64_t i = 0; i < 6; ++i) expect_element(out, i, i < 3 ? tables[27 + i] : 0, 0);
+  expect_rejected(op("adapter_embedding", {out, tokens, Array::of(Dtype::i64, {1, 0}), tables}),
+                  "outside");
 });
 
 // Some tokens of a tensor.
@@ -108,19 +119,47 @@ const Test recurrence("a recurrence carries its state, with and without the delt
     }
 });
 
-const Test encoder("an encoder's tokens see their own sequence", [] {
+const Test scan("a selective scan carries its state", [] {
+  constexpr int64_t kChannels = 37, kSize = 5;
+  for (Dtype type : kFloatTypes) {
+    const Array x = Array::random(type, {kTokens, kChannels}), out(type, {kTokens, kChannels});
+    const Array time = Array::random(type, {kTokens, kChannels}, 0.3);
+    const Array query = Array::random(type, {kTokens, kSize}),
+                key = Array::random(type, {kTokens, kSize});
+    const Array rates = Array::random(Dtype::f32, {kSize, kChannels});
+    in_two_steps("selective_scan", out, kChannels * kSize, {x, time, query, key}, {rates});
+    for (int64_t c = 0; c < kChannels; ++c) {
+      double state[kSize] = {};
+      for (int64_t t = 0, i = c; t < kTokens; ++t, i += kChannels) {
+        double result = 0;
+        for (int64_t n = 0; n < kSize; ++n) {
+          state[n] = std::exp(time[i] * rates[n * kChannels + c]) * state[n] +
+                     time[i] * x[i] * key[t * kSize + n];
+          result += query[t * kSize + n] * state[n];
+        }
+        expect_element(out, i, result, 2e-5);
+      }
+    }
+  }
+});
+
+const Test encoder("an encoder's tokens see their own sequence, with a bias by position", [] {
   constexpr int64_t kFirst = 3, kAll = 40, kSize = 21;
   for (Dtype type : kFloatTypes) {
     const Array query = Array::random(type, {kAll, 2, kSize}), out(type, {kAll, 2, kSize});
     const Array key = Array::random(type, {kAll, 1, kSize});
     const Array value = Array::random(type, {kAll, 1, kSize});
     const Array starts = Array::of(Dtype::i32, {0, kFirst, kAll});
-    run(op("encoder_attention", {out, query, key, value, starts}, {0}, {0.5, 0}));
+    const Array buckets = Array::of(Dtype::i32, {2, 0, 1});
+    const Array bias = Array::random(Dtype::f32, {kAll, 2, 3});
+    run(op("encoder_attention", {out, query, key, value, starts, {}, buckets, bias, bias}, {0},
+           {0.5, 0}));
     for (int64_t line = 0; line < 2 * kAll; ++line) {
       const bool first = line / 2 < kFirst;
       double total = 0, sums[kSize] = {};
       for (int64_t t = first ? 0 : kFirst; t < (first ? kFirst : kAll); ++t) {
-        double score = 0;
+        const int64_t bucket = buckets[std::clamp<int64_t>(t - line / 2, -1, 1) + 1];
+        double score = bias[line * 3 + bucket] + bias[(t * 2 + line % 2) * 3 + bucket];
         for (int64_t k = 0; k < kSize; ++k) score += query[line * kSize + k] * key[t * kSize + k];
         const double share = std::exp(score / 2);
         total += share;

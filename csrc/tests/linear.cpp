@@ -13,6 +13,10 @@ constexpr Format kFormats[] = {kF32, kBf16, kF16, kInt8, kInt4};
 
 Dtype source_type(Format format) { return format < kInt8 ? Dtype(format) : Dtype::bf16; }
 
+struct Quantized {
+  Array codes, scales, zeros;
+};
+
 class Linear {
  public:
   Linear(Format format, const Array& weight)
@@ -23,14 +27,22 @@ class Linear {
     run(op("pack", {packed_, weight}, ints_));
   }
 
-  // `order` has the input of each slot, or is empty.
-  Linear(Format format, int shift, const Array& coded, const std::vector<double>& order)
-      : outputs(coded.shape[0]),
-        inputs(coded.width()),
-        ints_{format + 16 * shift + 64 * int64_t(order.size()), outputs, inputs},
+  // Repacks in two bands. `order` has the input of each slot, or is empty.
+  Linear(Format format, int shift, const Quantized& weight, const std::vector<double>& order)
+      : outputs(weight.codes.shape[0]),
+        inputs(weight.codes.width()),
+        ints_{format | shift << 8 | int64_t(order.size()) << 16, outputs, inputs},
         packed_(Dtype::u8, {size(0)}) {
     const Array slots = Array::of(Dtype::i32, order);
-    run(op("repack", {packed_, coded, order.empty() ? Tensor{} : Tensor(slots)}, ints_));
+    for (auto [first, end] : {std::pair<int64_t, int64_t>{0, 5}, {5, outputs}}) {
+      std::vector<Tensor> tensors{packed_};
+      for (Tensor band : {Tensor(weight.codes), Tensor(weight.scales), Tensor(weight.zeros)}) {
+        band.data = band.row(first), band.shape[0] = end - first;
+        tensors.push_back(band);
+      }
+      if (!order.empty()) tensors.push_back(slots);
+      run(op("repack", tensors, {ints_[0], outputs, inputs, first}));
+    }
   }
 
   // The weights as they are held.
@@ -228,23 +240,25 @@ double float8_value(int code) {
   return code & 128 ? -size : size;
 }
 
-// Random weights as kernels/coded.py writes them. Input k is in group group_of(k).
-Array coded_weights(Format format, int64_t outputs, int64_t inputs,
-                    const std::function<int64_t(int64_t)>& group_of, std::vector<double>& values) {
-  Array coded(Dtype::i64, {outputs, inputs});
-  const int levels = format == kGrid4 ? 16 : 256, kind = format == kFloat8 ? 3 : 1 + (levels > 16);
-  for (int64_t i = 0; i < coded.numel(); ++i) {
-    const int64_t group = i / inputs * 7 + group_of(i % inputs);
+// Random codes, and the `values` that they stand for. Input k is in group group_of(k).
+Quantized quantized_weights(Format format, int64_t outputs, int64_t inputs, int64_t groups,
+                            const std::function<int64_t(int64_t)>& group_of,
+                            std::vector<double>& values) {
+  Quantized weight{Array(Dtype::u8, {outputs, inputs}), Array(Dtype::f32, {outputs, groups}),
+                   Array(Dtype::u8, {outputs, groups})};
+  const int levels = format == kGrid4 ? 16 : 256;
+  for (int64_t i = 0; i < weight.codes.numel(); ++i) {
+    const int64_t group = i / inputs * groups + group_of(i % inputs);
     const float scale = (group % 2 ? -1 : 1) * (1024 + group * 37 % 1024) * 0x1p-16f;
     const int zero = format == kFloat8 ? 0 : group * 85 % levels;
     int code = uniform() * levels;
     if (format == kFloat8 && (code & 127) == 127) --code;
-    uint32_t scale_bits;
-    std::memcpy(&scale_bits, &scale, 4);
-    coded.as<uint64_t>()[i] = uint64_t(scale_bits) << 32 | kind << 16 | zero << 8 | code;
+    weight.codes.as<uint8_t>()[i] = code;
+    weight.scales.set(group, scale);
+    weight.zeros.as<uint8_t>()[group] = zero;
     values.push_back(scale * (format == kFloat8 ? float8_value(code) : code - zero));
   }
-  return coded;
+  return weight;
 }
 
 const Test repacked("quantized weights are repacked unchanged, and multiply right", [] {
@@ -253,10 +267,11 @@ const Test repacked("quantized weights are repacked unchanged, and multiply righ
       // In the last turn, three groups take turns, and each is sorted into 128 slots.
       const int shift = turn == 4 || format == kFloat8 ? 2 : turn, inputs = 301;
       const auto group_of = [&](int64_t k) { return turn == 4 ? k % 3 : k >> (5 + shift); };
+      const int64_t groups = turn == 4 ? 3 : group_of(inputs - 1) + 1;
       std::vector<double> values, order(turn == 4 ? 384 : 0, -1);
       for (int k = 0; turn == 4 && k < inputs; ++k) order[k % 3 * 128 + k / 3] = k;
-      const Linear linear(format, shift, coded_weights(format, 37, inputs, group_of, values),
-                          order);
+      const Linear linear(format, shift,
+                          quantized_weights(format, 37, inputs, groups, group_of, values), order);
       describe("format, turn", {format, turn});
       expect(linear.unpacked() == values, "the values are the same");
       for (int rows : {1, 3 + turn, 34}) {

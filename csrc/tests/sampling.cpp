@@ -70,8 +70,9 @@ const Test draws("tokens are drawn as often as their chances say", [] {
   const Array logits = Array::random(Dtype::f32, {1, kWidth}, 40);
   Tensor repeated = logits;
   repeated.shape[0] = kDraws, repeated.stride[0] = 0;
-  Array tokens(Dtype::i32, {kDraws}), seats(Dtype::i32, {kDraws}), positions(Dtype::i32, {kDraws});
-  seats.fill(0);
+  Array tokens(Dtype::i32, {kDraws}), req_indices(Dtype::i32, {kDraws}),
+      positions(Dtype::i32, {kDraws});
+  req_indices.fill(0);
   for (int64_t i = 0; i < kDraws; ++i) positions.set(i, i);
   const Settings cases[] = {
       {0, 1, 0, 0}, {1, 1, 0, 0}, {2, 1, 0, 3}, {2, 0.6, 0, 0}, {2, 1, 0.4, 0}};
@@ -80,7 +81,7 @@ const Test draws("tokens are drawn as often as their chances say", [] {
     Array shapes(Dtype::f32, {1, 3}), integers(Dtype::i64, {1, 2});
     shapes.set(0, each.temperature), shapes.set(1, each.top_p), shapes.set(2, each.min_p);
     integers.set(0, each.top_k), integers.set(1, 7);
-    run(op("draw_tokens", {repeated, tokens, seats, positions, shapes, integers}));
+    run(op("draw_tokens", {repeated, tokens, req_indices, positions, shapes, integers}));
     const std::vector<double> wanted = chances(logits, each), drawn = tokens.values();
     for (int64_t token = 0; token < kWidth; ++token) {
       const double mean = kDraws * wanted[token], spread = std::sqrt(mean * (1 - wanted[token]));

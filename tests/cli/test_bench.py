@@ -8,7 +8,7 @@ import pytest
 
 from cpu_backend.cli import bench
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.workloads import Workload, rates
+from cpu_backend.plugin.benchmark import Workload, rates
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # From its config.json: 30 layers of width 576, 3 KV heads of 64, an MLP of 1536, 49152 tokens.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 _START_SECONDS = 600
 # Taken before any engine runs inside the test process, where it changes both.
-_ENVIRON = dict(os.environ)
+_ENVIRON = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
 _CPUS = os.sched_getaffinity(0)
 
 

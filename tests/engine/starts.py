@@ -21,7 +21,7 @@ class Start(logging.Handler):
 
     @property
     def warnings(self):
-        about = [r for r in self.records if ".stored." in r.name or r.name.endswith(".sleep")]
+        about = [r for r in self.records if ".artifacts." in r.name or r.name.endswith(".sleep")]
         return [record.getMessage() for record in about if record.levelno >= logging.WARNING]
 
     @property

@@ -70,7 +70,12 @@ def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> 
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
     if Path(model).is_dir() and '"float32"' in Path(model, "config.json").read_text():
         options.setdefault("dtype", "float32")  # On some CPUs, auto would choose bfloat16.
-    gc.freeze()  # Start-up collects garbage five times, at half a second each.
+    # vLLM collects garbage seven times in an engine's life, at a second each if it walks all
+    # imports. So what exists now stays frozen, and what the engine makes does not.
+    gc.collect()
+    gc.freeze()
+    frozen_as_it_is = mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None)
+    frozen_as_it_is.start()
     llm = None
     try:
         with inspecting_models_here():
@@ -81,7 +86,7 @@ def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> 
             llm.llm_engine.engine_core.shutdown()
         else:
             cleanup_dist_env_and_memory()
-        gc.unfreeze()
+        frozen_as_it_is.stop()
         envs.disable_envs_cache()
         os.environ.clear()
         os.environ.update(environ)

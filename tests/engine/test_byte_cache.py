@@ -34,8 +34,8 @@ def test_it_holds_more_and_stays_close(dtype, most_error):
 
 
 @full
-@pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_next"])
-def test_beside_windows_and_recurrent_states(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_next", "deepseek_v3"])
+def test_with_windows_recurrent_states_and_latent_attention(tmp_path, model_type):
     model = small.small_model(tmp_path, model_type)
     with engine(model, kv_cache_dtype="int8_per_token_head", **small.OPTIONS) as llm:
         assert 1e-4 < small.errors_of(llm, model).mean() < 0.05

@@ -66,11 +66,11 @@ def test_only_this_route_needs_a_compiler(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("options", [INDUCTOR, TUNED], ids=["plain", "max_autotune"])
 def test_weights_are_frozen_only_while_tuning(tmp_path, options, monkeypatch):
-    from cpu_backend.plugin import compilation
+    from cpu_backend.plugin.runner import inductor
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # So that it is restored.
     config = configure(tmp_path, compilation_config=dict(options))
-    with pytest.raises(KeyError), compilation.compiling(config, torch.nn.Module()):
+    with pytest.raises(KeyError), inductor.compiling(config, torch.nn.Module()):
         assert torch._inductor.config.freezing == (options is TUNED)
         raise KeyError
     assert not torch._inductor.config.freezing

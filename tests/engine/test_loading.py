@@ -3,14 +3,18 @@
 import importlib
 import re
 from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear
+from cpu_backend.plugin.config.memory_plan import MemoryPlan
 from tests.engine.support import (
     SMOL,
     engine,
@@ -111,6 +115,66 @@ def test_only_the_packed_weights_stay_in_memory(quantization, share):
         assert private_bytes() - before < share * checkpoint + slack
 
 
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.parametrize(
+    "scheme", ["gptq", *(pytest.param(s, marks=pytest.mark.full) for s in ("awq", "fp8"))]
+)
+def test_a_quantized_checkpoint_loads_in_its_packed_size_and_two_tensors(
+    tmp_path, monkeypatch, scheme
+):
+    from cpu_backend.plugin.worker import CPUWorker
+
+    peaks, load = [], CPUWorker.load_model
+
+    def load_and_measure(worker):
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
+        idle = resident_bytes("VmRSS")
+        load(worker)
+        peaks.append(resident_bytes("VmHWM") - idle)
+
+    monkeypatch.setattr(CPUWorker, "load_model", load_and_measure)
+    for layers in (1, 10):  # The first start imports what loading needs.
+        largest = random_quantized(tmp_path / str(layers), scheme, layers)
+        with engine(str(tmp_path / str(layers)), skip_tokenizer_init=True) as llm:
+            (stats,) = llm.collective_rpc("weight_stats")
+            planned = MemoryPlan.read(llm.llm_engine.vllm_config).demand
+    assert planned.weights == pytest.approx(stats["held_bytes"], rel=0.03)
+    assert stats["held_bytes"] > 4 * largest
+    assert stats["held_bytes"] / 2 < peaks[-1] <= stats["held_bytes"] + 2 * largest
+
+
+def random_quantized(folder, scheme, layers, hidden=1024, vocabulary=12288):
+    """Writes a checkpoint with random codes, and returns the bytes of its largest tensor."""
+    sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_attention_heads": 8}
+    config = Qwen2Config(
+        vocab_size=vocabulary, num_hidden_layers=layers, num_key_value_heads=8, **sizes
+    )
+    config.architectures, config.dtype = ["Qwen2ForCausalLM"], "float16"
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in Qwen2ForCausalLM(config).state_dict().items()}
+    config.quantization_config = {"quant_method": scheme, "bits": 8 if scheme == "fp8" else 4}
+    config.save_pretrained(folder)
+    tensors, words = {}, partial(torch.randint, 2**31, dtype=torch.int32)
+    for name, shape in shapes.items():
+        layer = name.removesuffix(".weight")
+        if not layer.endswith("proj"):
+            tensors[name] = torch.rand(shape, dtype=torch.float16)
+        elif scheme == "fp8":
+            tensors[name] = torch.randint(100, shape, dtype=torch.uint8).view(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.tensor(1e-4)
+        else:
+            outputs, inputs = shape
+            packed = (inputs // 8, outputs) if scheme == "gptq" else (inputs, outputs // 8)
+            tensors[f"{layer}.qweight"] = words(packed)
+            tensors[f"{layer}.qzeros"] = words((inputs // 128, outputs // 8))
+            tensors[f"{layer}.scales"] = torch.full((inputs // 128, outputs), 1e-3).half()
+    save_file(tensors, folder / "model.safetensors")
+    return max(tensor.nbytes for tensor in tensors.values())
+
+
 def test_each_matrix_is_packed_before_the_next_is_read(tmp_path):
     """Loading a model too large for memory in 16 bits depends on it."""
     from vllm.model_executor.layers.linear import LinearBase
@@ -164,3 +228,13 @@ def test_dummy_weights_load(tmp_path):
     with engine(model, skip_tokenizer_init=True, load_format="dummy") as llm:
         (generation,) = generate(llm, token_prompts([5]))
     assert all(-20 < logprob < 0 for logprob in generation.logprobs)
+
+
+def test_a_table_with_too_many_rows_is_refused_with_both_sizes(tmp_path):
+    def edit(weights):
+        weights["model.embed_tokens.weight"] = torch.ones(515, 96)
+
+    model = edited_model(tmp_path, edit, vocab_size=512)
+    message = r"model\.embed_tokens\.weight \[515, 96\].*\[512, 96\]"
+    with pytest.raises(Refusal, match=message), engine(model, skip_tokenizer_init=True):
+        pass

@@ -15,13 +15,11 @@ import psutil
 import pytest
 import torch
 from vllm import EngineArgs
-from vllm.config import ModelConfig
 
 from cpu_backend.errors import Refusal
 from cpu_backend.host import openmp
 from cpu_backend.host.idlist import format_ids, parse_ids
 from cpu_backend.kernels import team
-from cpu_backend.plugin import footprint
 from tests.engine.support import GPT2, SMOL, engine, generate, server, tiny_model, token_prompts
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "serve_numactl.sh"
@@ -203,16 +201,6 @@ def test_the_default_step_shrinks_for_a_slow_model(tiny, tmp_path, monkeypatch):
 def test_what_cannot_fit_is_refused_before_loading(tiny, tmp_path, changes, options, message):
     with pytest.raises(Refusal, match=message):
         configure(only_config(tmp_path, tiny, **changes), **options)
-
-
-def test_the_checkpoint_has_the_last_word_on_its_size(tiny, tmp_path):
-    """A layer may be smaller than its dimensions suggest, and must not be refused on a guess."""
-    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
-    model = only_config(tmp_path, tiny, intermediate_size=10**9)
-    config = configure(tiny)
-    config.model_config = ModelConfig(model, skip_tokenizer_init=True)
-    stored = (tmp_path / "model.safetensors").stat().st_size
-    assert stored / 4 < footprint.estimate_weights(config, budget=2**30) <= stored
 
 
 @pytest.mark.full

@@ -138,9 +138,8 @@ def both_ways(directory: Path, family: str, dtype: str) -> tuple[Run, Run, list[
     model = sharp_model(directory, family)
     groups = 2 if family == "gemma3" else 1
     replayed, eager = (run(model, dtype, eager, groups) for eager in (False, True))
-    # Without these a silent fall back to eager would pass. Only a mixed step's head is left over.
-    assert replayed.decode_calls == []
-    assert len(replayed.chunk_calls) <= 12, replayed.chunk_calls
+    # Without these a silent fall back to eager would pass.
+    assert replayed.decode_calls == replayed.chunk_calls == []
     assert len(eager.decode_calls) > 50
     return replayed, eager, reference_logprobs(model, eager.generations)
 

@@ -50,7 +50,7 @@ def test_raw_logits_traces_and_masked_tokens(
     model: str, logits: torch.Tensor, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     # One row at a time, so that a prompt is scored in several pieces.
-    monkeypatch.setattr("cpu_backend.plugin.runner.prompt_logprobs.LOGITS_BYTES", 1)
+    monkeypatch.setattr("cpu_backend.plugin.sample.prompt_logprobs.LOGITS_BYTES", 1)
     best, second = logits[-1].topk(2).indices.tolist()
     modes = {"logprobs_mode": "raw_logits", "enable_trace_replay": True}
     modes["masked_token_ids"] = [best]

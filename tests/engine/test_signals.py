@@ -12,9 +12,9 @@ import openai
 import psutil
 import pytest
 
+from tests.distributed.support import assert_all_end, endless_stream
 from tests.engine.servers import process, server
 from tests.engine.support import SMOL
-from tests.ranks.support import assert_all_end, endless_stream
 
 STAGES = {
     "configuring": "Resolved architecture",

@@ -106,7 +106,7 @@ def test_level_2_reloads_other_weights(model, tmp_path, by_path):
         llm.collective_rpc("reload_weights", kwargs={"weights_path": other} if by_path else {})
         llm.wake_up(["kv_cache"])
         after = generate(llm, PROMPTS, 4)
-        assert run.worker.model_runner.replays
+        assert run.worker.model_runner.graph.is_replayed
     assert after != before
     assert errors(after, reference_logprobs(other, after)).max() < 1e-3
 

@@ -73,8 +73,8 @@ def test_a_warm_start_reads_no_tensor_and_answers_alike(
     )
     assert again == answer
     assert (cold.hits, cold.warnings, warm.warnings) == (COLD, [], [])
-    assert warm.hits == (True, not cold.said("recorded at every start"))
-    assert warm.hits == WARM or family not in ("llama", "gpt2")
+    # OPT adds to its positions, which is left to PyTorch, and such a step is not stored.
+    assert warm.hits == ((True, False) if family == "opt" else WARM)
 
 
 @pytest.mark.parametrize("differs", [False, True], ids=["the same", "different"])

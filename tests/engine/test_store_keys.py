@@ -101,7 +101,7 @@ def test_a_change_to_any_source_that_the_step_runs_misses(filled, tmp_path, monk
 def test_each_shard_has_its_own_key(filled, monkeypatch):
     from vllm.distributed import get_pp_group, get_tp_group
 
-    from cpu_backend.plugin.stored.keys import weights_key
+    from cpu_backend.plugin.artifacts.keys import weights_key
     from cpu_backend.store.entry import entry_id
 
     with start(*filled) as run:

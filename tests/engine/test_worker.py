@@ -1,10 +1,15 @@
 """What a running engine does with calls that it cannot serve, and with the user's process."""
 
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from cpu_backend.errors import Refusal
+from cpu_backend.kernels import native, roofline
 from tests.engine.servers import run_script
 from tests.engine.support import GPT2, SMOL, TINY_VOCAB, engine, generate, tiny_model
 
@@ -52,8 +57,8 @@ def test_torch_is_left_as_it_was(llm):
     assert now == TORCH_BEFORE
 
 
-def test_the_model_runs_among_the_stand_ins(llm):
-    from cpu_backend.plugin.inert import InertEvent
+def test_the_model_runs_among_the_stubs(llm):
+    from cpu_backend.plugin.compat.cuda_stubs import StubEvent
 
     seen = []
     runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
@@ -63,7 +68,7 @@ def test_the_model_runs_among_the_stand_ins(llm):
             runner, "execute_model", lambda *args: seen.append(torch.cuda.Event()) or execute(*args)
         )
         generate(llm, [[5, 6]], 1)  # Later steps are replayed, and run no model code.
-    assert isinstance(seen[0], InertEvent)
+    assert isinstance(seen[0], StubEvent)
 
 
 def test_a_token_without_an_embedding_fails_only_its_request(llm):
@@ -85,7 +90,21 @@ def test_calls_for_gpus_are_refused(llm, method, message):
         llm.collective_rpc(method)
 
 
-def test_machine_limits_are_plausible(llm):
-    (limits,) = llm.collective_rpc("machine_limits")
-    assert 1e8 < limits["read_bandwidth"] < 1e13
-    assert 1e8 < limits["peak_flops"] < 1e15
+def test_machine_limits_count_the_work_that_was_timed(llm, monkeypatch):
+    """With a clock on which every run takes half a second, each rate is twice the work done."""
+    ticks = itertools.count(step=0.5)
+    monkeypatch.setattr(roofline, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    work, launch = {}, native.launch
+
+    def launch_and_count(op):
+        launch(op)
+        if op.name.startswith("read"):  # Each result is the XOR of one row.
+            out, data = (tensor.numpy() for tensor in op.tensors)
+            assert (out[::97] == np.bitwise_xor.reduce(data[::97], 1)).all()
+            work["read_bandwidth"] = data.nbytes
+        elif op.name == "multiply_add":  # Each result is a sum of so many products 1 * 1.
+            work["peak_flops"] = 2 * sum(op.tensors[0].tolist())
+
+    monkeypatch.setattr(native, "launch", launch_and_count)
+    assert llm.collective_rpc("machine_limits") == [{name: 2 * n for name, n in work.items()}]
+    assert work["read_bandwidth"] >= 1 << 30

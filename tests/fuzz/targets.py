@@ -9,7 +9,7 @@ from pathlib import Path
 from cpu_backend.errors import Refusal
 from cpu_backend.host import idlist, settings
 from cpu_backend.host.detect import read_machine
-from cpu_backend.plugin.published.scheme import read_scheme
+from cpu_backend.plugin.quantization.scheme import read_scheme
 from cpu_backend.store import entry
 from tests.host import machines
 

@@ -38,9 +38,9 @@ def test_every_rank_gets_the_most_that_fits(free, ranks):
 
 
 def test_overlap_gives_a_ranks_last_cores_to_communication():
-    wish = read_settings({"CPU_BACKEND_OVERLAP_CORES": "2"})
-    for rank in place(machines.machine(nodes=2), 2, wish).ranks:
-        divided = divide_for_overlap(rank, wish.overlap_cores)
+    cache_request = read_settings({"CPU_BACKEND_OVERLAP_CORES": "2"})
+    for rank in place(machines.machine(nodes=2), 2, cache_request).ranks:
+        divided = divide_for_overlap(rank, cache_request.overlap_cores)
         assert len(divided.helper_cpus) == 2
         assert (*divided.cpus, *divided.helper_cpus) == rank.cpus
         assert divide_for_overlap(rank, 0) == rank

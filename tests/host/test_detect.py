@@ -135,9 +135,8 @@ def test_this_host_agrees_with_psutil():
     assert machine.memory.total == psutil.virtual_memory().total
 
 
-def test_without_proc_and_sys_psutil_answers(tmp_path, monkeypatch):
+def test_without_proc_and_sys_the_kernel_answers(tmp_path, monkeypatch):
     monkeypatch.setattr(detect, "THIS_HOST", Sysroot(tmp_path))
-    monkeypatch.delattr(os, "sched_getaffinity")
     [rank] = plan(read_machine()).ranks
-    assert len(rank.cpus) == psutil.cpu_count(logical=False)
+    assert set(rank.cpus) <= os.sched_getaffinity(0) and rank.cpus
     assert rank.memory.total == psutil.virtual_memory().total > GIB

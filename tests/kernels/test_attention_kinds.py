@@ -42,9 +42,43 @@ def test_encoder(lengths, group, size, window, dtype, seed):
     assert_rounded(out, reference(query, key, value, mask), slack=2e-5)
 
 
-@examples(80)
+@examples(40)
 @given(
-    kind=st.sampled_from(["latent", "narrow values", "cross", "ahead"]),
+    lengths=st.lists(st.integers(1, 90), min_size=1, max_size=3),
+    terms=st.sets(st.sampled_from(["alibi", "by_query", "by_key"]), min_size=1),
+    reach=st.sampled_from([0, 5, 100]),
+    seed=seeds,
+)
+def test_encoder_with_relative_positions(lengths, terms, reach, seed):
+    torch.manual_seed(seed)
+    tokens = sum(lengths)
+    query, key, value = (torch.randn(tokens, heads, 24) for heads in (4, 2, 2))
+    buckets = torch.randint(7, (2 * reach + 1,)).int()
+    given = {"alibi": torch.rand(4), "by_query": torch.randn(tokens, 4, 7)}
+    given = {name: given.get(name, torch.randn(tokens, 4, 7)) for name in sorted(terms)}
+    starts, out = torch.tensor([*accumulate(lengths, initial=0)]).int(), torch.empty_like(query)
+    attention.encoder_attention(out, query, key, value, starts, 0.3, buckets=buckets, **given)
+
+    rows, columns = torch.meshgrid(torch.arange(tokens), torch.arange(tokens), indexing="ij")
+    bucket = buckets[(columns - rows).clamp(-reach, reach) + reach]
+    bias = -given.get("alibi", torch.zeros(4)).double() * (columns - rows).abs()[..., None]
+    for name, index in (("by_query", rows), ("by_key", columns)):
+        if name in given:
+            bias += 0.3 * given[name][index, :, bucket]
+    owners = torch.repeat_interleave(torch.tensor(lengths))
+    bias[owners[:, None] != owners] = -torch.inf
+    assert_rounded(out, reference(query, key, value, bias.permute(2, 0, 1)), slack=2e-5)
+
+
+def test_a_bucket_outside_its_table_raises():
+    x, starts, buckets = torch.ones(3, 1, 8), torch.tensor([0, 3]).int(), torch.tensor([8]).int()
+    with pytest.raises(ValueError, match="outside its table"):
+        attention.encoder_attention(x.clone(), x, x, x, starts, 1.0, buckets=buckets, by_key=x)
+
+
+@examples(100)
+@given(
+    kind=st.sampled_from(["latent", "narrow values", "cross", "ahead", "chunks"]),
     keys=st.integers(1, 100) | st.just(700),
     queries=st.just(1) | st.integers(1, 40),
     size=st.integers(2, 80) | st.just(576),
@@ -69,8 +103,11 @@ def test_paged(kind, keys, queries, size, dtype, seed):
     out = torch.empty((queries, 4, value_size), dtype=dtype)
     paging = (table[None], torch.tensor([0, queries]).int(), torch.tensor([keys]).int())
     options = {"ahead": ahead} if kind == "ahead" else {"cross": kind == "cross"}
-    attention.paged_attention(out, query, cache, *paging, 0.3, **options)
+    chunk = (27, 600)[seed % 2] * (kind == "chunks")
+    attention.paged_attention(out, query, cache, *paging, 0.3, chunk=chunk, **options)
     mask = None if kind == "cross" else places <= (own + ahead)[:, None]
+    if chunk:
+        mask &= places // chunk == own[:, None] // chunk
     assert_rounded(out, reference(query, key, value, mask), slack=2e-5)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from cpu_backend.kernels import attention
 from tests.kernels.support import assert_rounded, dtypes, examples, seeds
 from tests.kernels.test_attention import make_batch, new, past, reference
+from tests.kernels.test_attention_kinds import reference as masked
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -50,6 +51,26 @@ def test_matches_pytorch(requests, group, size, block, dtype, window, code, seed
     batch = in_bytes(make_batch(requests, 2, group, size, block, dtype, window), code)
     out = batch.attend(window=window, code=attention.CODES[code])
     assert_rounded(out, reference(batch, window), slack=2e-5)
+
+
+@examples(30)
+@given(
+    keys=st.integers(1, 100) | st.just(700),
+    size=st.integers(2, 80) | st.just(576),
+    code=st.sampled_from(list(TYPES)),
+    seed=seeds,
+)
+def test_a_latent_cache(keys, size, code, seed):
+    torch.manual_seed(seed)
+    queries, value_size, number = min(keys, 1 + seed % 5), size * 8 // 9, attention.CODES[code]
+    query, key = torch.randn(queries, 4, size), torch.randn(keys, 1, size) / size**0.5
+    cache = torch.full((keys // 64 + 1, 1, 64, size + attention.SCALE_BYTES), 255).byte()
+    attention.write_kv(key, None, cache, torch.arange(keys), number)
+    out = torch.empty(queries, 4, value_size)
+    paging = (torch.arange(len(cache))[None], torch.tensor([0, queries]), torch.tensor([keys]))
+    attention.paged_attention(out, query, cache, *(x.int() for x in paging), 0.3, code=number)
+    kept, mask = rounded(key, TYPES[code]), torch.ones(keys, keys).tril().bool()[-queries:]
+    assert_rounded(out, masked(query, kept, kept[..., :value_size], mask), slack=2e-5)
 
 
 @pytest.mark.parametrize("code", TYPES)

@@ -148,7 +148,7 @@ def test_leading_dimensions_and_transposed_input():
 
 def test_bad_arguments_raise():
     packed = linear.pack(torch.randn(8, 16))
-    short = linear.PackedWeight(packed.data[:-64], packed.format, 8, 16)
+    short = linear.PackedWeight(packed.data[:-64], packed.segments, 16)
     for message, call in [
         ("as wide as", lambda: linear.linear(torch.randn(2, 17), packed)),
         ("x must be float32", lambda: linear.linear(torch.ones(2, 16).long(), packed)),

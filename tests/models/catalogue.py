@@ -1,4 +1,4 @@
-"""The architectures that are swept, by transformers' model type, and how to make each one small."""
+"""How to make the tests' models very small, by transformers' model type."""
 
 from typing import Any
 
@@ -49,54 +49,22 @@ _DELTA_NET = {
 _MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
 
 # Some fields are in the published config.json and read by vLLM, though transformers has none such.
-ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "bloom": {},
-    "cohere": {"logit_scale": 0.5},
-    "cohere2": {**_WINDOWED, "logit_scale": 0.5},
-    "deepseek_v2": {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1},
+SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V3,
-    "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 2},
-    "exaone4": {**_WINDOWED, "sliding_window_pattern": 2},
-    "falcon": {},
     "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 256},
-    "gemma": {},
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 5.0},
     "gemma3_text": _GEMMA,
-    "glm4": {},
-    "glm4_moe": {"head_dim": 32, "n_group": 2, "topk_group": 1},
-    "gpt2": {},
-    "gpt_neox": {},
     "gpt_oss": _WINDOWED,
-    "gptj": {"rotary_dim": 16},
-    "granite": {"residual_multiplier": 0.5, "attention_multiplier": 0.2},
-    "granitemoe": {"attention_multiplier": 0.2},
     "granitemoehybrid": {
         **_MAMBA2,
         "layer_types": ["mamba", "attention"],
         "attention_multiplier": 0.2,
     },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
-    "llama": {},
     "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 2, "chunk_size": 16},
-    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "mistral": {"sliding_window": 40},
-    "mixtral": {},
-    "nemotron": {},
-    "olmo2": {},
-    "olmoe": {},
-    "opt": {"ffn_dim": 192, "word_embed_proj_dim": 128},
-    "phi": {},
-    "phi3": {},
-    "qwen2": {},
-    "qwen2_moe": {},
-    "qwen3": {},
     "qwen3_5_text": _DELTA_NET,
-    "qwen3_moe": {},
     "qwen3_next": _DELTA_NET,
-    "stablelm": {},
-    "starcoder2": {},
 }
-
-# vLLM's own definition gives this window one token more than transformers does.
-VLLM_OVERRIDES = {"cohere2": {"sliding_window": _WINDOWED["sliding_window"] - 1}}

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from vllm import SamplingParams
 
 from tests.engine.support import token_prompts
-from tests.models.catalogue import ARCHITECTURES, SIZES
+from tests.models.catalogue import SETTINGS, SIZES
 
 # With these options, prompts are cut across steps, and the longest crosses blocks and windows.
 PROMPTS = token_prompts([1, 31, 150])
@@ -23,7 +23,7 @@ def small_config(model_type: str, **overrides: Any) -> Any:
     fields = inspect.signature(kind.__init__).parameters
     names = {name: kind.attribute_map.get(name, name) for name in SIZES}
     sizes = {own: SIZES[name] for name, own in names.items() if own in fields}
-    return kind(**{**sizes, **ARCHITECTURES.get(model_type, {}), **overrides})
+    return kind(**{**sizes, **SETTINGS.get(model_type, {}), **overrides})
 
 
 @torch.no_grad()

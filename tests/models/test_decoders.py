@@ -5,19 +5,28 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from vllm.plugins import load_general_plugins
 
 from cpu_backend.errors import Refusal
-from cpu_backend.kernels import experts, linear, recurrent
+from cpu_backend.kernels import linear, moe, ssm
 from tests.engine.support import engine
 from tests.models import small
+from tests.sweep import cases, table
+from tests.sweep.compare import Case
+from tests.sweep.table import Outcome
 
 full = pytest.mark.full
 
 # The family's own op, and a change to its arguments that a weak test would not notice.
 FAULTS = {
-    "experts": (experts, "mix", lambda results, weights: (results, weights.flip(1))),
-    "latent": (linear, "grouped_linear", lambda x, ids, *rest: (x, ids.clamp(max=2), *rest)),
-    "state": (recurrent, "recur", lambda q, k, v, decay, *rest: (q, k, v, decay**0.5, *rest)),
+    "moe": (moe, "mix", lambda results, weights: (results, weights.flip(1))),
+    "mla": (linear, "grouped_linear", lambda x, ids, *rest: (x, ids.clamp(max=2), *rest)),
+    "ssm": (ssm, "recur", lambda q, k, v, decay, *rest: (q, k, v, decay**0.5, *rest)),
+    "scan": (
+        ssm,
+        "selective_scan",
+        lambda x, time, q, k, rates, *rest: (x, time, q, k, rates / 2, *rest),
+    ),
 }
 
 
@@ -32,11 +41,12 @@ def broken(module, name, change):
 @pytest.mark.parametrize(
     ("model_type", "fault"),
     [
-        ("qwen3_moe", "experts"),
-        ("deepseek_v3", "latent"),
-        ("qwen3_next", "state"),
-        ("falcon_h1", "state"),
-        pytest.param("mixtral", "experts", marks=full),
+        ("qwen3_moe", "moe"),
+        ("deepseek_v3", "mla"),
+        ("qwen3_next", "ssm"),
+        ("falcon_h1", "ssm"),
+        ("jamba", "scan"),
+        pytest.param("mixtral", "moe", marks=full),
     ],
 )
 def test_it_matches_replayed_and_eagerly_and_not_with_a_broken_op(tmp_path, model_type, fault):
@@ -66,6 +76,7 @@ def test_sliding_and_global_layers_match_and_not_with_another_window(tmp_path):
         ("deepseek_v3", "cpu_int8", 0.1),
         pytest.param("qwen3_moe", "cpu_int4", 0.8, marks=full),
         pytest.param("qwen3_next", "cpu_int8", 0.1, marks=full),
+        pytest.param("jamba", "cpu_int8", 0.1, marks=full),
         pytest.param("falcon_h1", "cpu_int4", 0.8, marks=full),
     ],
 )
@@ -88,9 +99,47 @@ def test_sparse_attention_is_refused_by_name(tmp_path):
         pass
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ApertusForCausalLM",
+        "Gemma4ForConditionalGeneration",
+        "Gemma4ForConditionalGeneration:experts",
+        "Llama4ForCausalLM",
+        "NemotronHForCausalLM",
+        "OlmoHybridForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+    ],
+)
+def test_current_families_match_and_are_replayed_with_one_request_at_a_time(tmp_path, name):
+    case = Case(name, tmp_path)
+    with engine(case.folder, **case.options() | {"max_num_seqs": 1}) as llm:
+        assert small.native_share(llm) > 0.7
+        assert max(case.errors(llm)) < small.TOLERANCE
+
+
+def test_the_sweep_fails_on_any_change_for_the_worse():
+    good = Outcome("matches", "1e-05", "text and image", "100%")
+    worse = [{"verdict": "WRONG"}, {"verdict": "refused"}, {"native": "eager"}, {"inputs": "text"}]
+    assert all(table.is_worse(good._replace(**change), good) for change in worse)
+    assert not table.is_worse(good, Outcome("refused"))
+    assert table.is_worse(Outcome("CRASHES"), None)
+
+
+def test_the_expected_results_cover_every_architecture_and_meet_the_targets():
+    load_general_plugins()
+    expected = table.read()
+    assert sorted(expected) == cases.names()
+    swept = [each for each in expected.values() if each.verdict != "not built"]
+    matches = [each for each in swept if each.verdict == "matches"]
+    assert {each.verdict for each in swept} == {"matches", "refused"}
+    assert len(swept) >= 120 and len(matches) >= 0.9 * len(swept)
+    assert sum(each.native == "eager" for each in matches) <= 0.05 * len(matches)
+
+
 @full
 def test_the_whole_sweep(pytestconfig):
-    command = [sys.executable, "-m", "tests.models.sweep"]
+    command = [sys.executable, "-m", "tests.sweep"]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr

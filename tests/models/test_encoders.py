@@ -23,7 +23,7 @@ def embeddings():
 
 
 def test_embeddings_match_and_not_with_a_broken_op(embeddings, monkeypatch):
-    with engine(media.MINILM, **FLOAT32) as llm:
+    with engine(media.MINILM, max_model_len=None) as llm:
         assert small.native_share(llm) > 0.9
         assert media.cosines(embed(llm), embeddings).min() >= 0.9999
         llm.collective_rpc(lambda worker: worker.model_runner.forget_recording())
@@ -31,6 +31,13 @@ def test_embeddings_match_and_not_with_a_broken_op(embeddings, monkeypatch):
         attend = attention.encoder_attention
         monkeypatch.setattr(attention, "encoder_attention", lambda *given: attend(*given[:6], 20))
         assert media.cosines(embed(llm), embeddings).min() < 0.999
+
+
+@full
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_embeddings(embeddings, dtype):
+    with engine(media.MINILM, dtype=dtype, max_model_len=None) as llm:
+        assert media.cosines(embed(llm), embeddings).min() >= 0.999
 
 
 @full
@@ -48,6 +55,14 @@ def test_reranking_matches():
             each.outputs.score for each in llm.score(media.QUERY, media.TEXTS, use_tqdm=False)
         ]
     assert scores == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["auto", pytest.param("bfloat16", marks=full)])
+def test_with_batch_invariance_a_score_is_the_same_in_any_batch(dtype):
+    with engine(media.RERANKER, {"VLLM_BATCH_INVARIANT": "1"}, dtype=dtype) as llm:
+        together = llm.score(media.QUERY, media.TEXTS, use_tqdm=False)
+        alone = [llm.score(media.QUERY, text, use_tqdm=False)[0] for text in media.TEXTS]
+    assert [each.outputs.score for each in together] == [each.outputs.score for each in alone]
 
 
 def transcribe(llm, clips):
@@ -80,6 +95,8 @@ def test_speech_matches_and_not_with_a_broken_op(monkeypatch):
         results = transcribe(llm, clips)
         assert "how are you" in results[0].outputs[0].text.lower()
         assert speech_error(results, clips) < small.TOLERANCE
+        assert transcribe(llm, clips[1:])[0].outputs[0].logprobs == results[1].outputs[0].logprobs
+        llm.collective_rpc(lambda worker: worker.model_runner.forget_recording())
         attend = attention.paged_attention
         monkeypatch.setattr(
             attention,

@@ -1,11 +1,11 @@
-"""Adapters made with peft, against peft."""
+"""PunicaWrapperCPU made with peft, against peft."""
 
 import pytest
 import torch
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.request import LoRARequest
 
-from cpu_backend.plugin import lora
+from cpu_backend.plugin.layers import lora
 from tests.engine.support import engine
 from tests.models import small
 from tests.models.adapters import edit, errors_of, make_adapter
@@ -37,7 +37,7 @@ class TestOneEngine:
             yield running
 
     def test_different_adapters_share_a_replayed_batch(self, llm, base, adapters):
-        assert small.native_share(llm) > 0.9
+        assert small.native_share(llm) == 1
         assert errors_of(llm, base, adapters).max() < small.TOLERANCE
 
     def test_add_pin_list_and_remove(self, llm, base, adapters, tmp_path):
@@ -84,7 +84,7 @@ class TestOneEngine:
 
 
 def test_grouped_products():
-    wrapper = lora.Adapters(8, 8, "cpu")
+    wrapper = lora.PunicaWrapperCPU(8, 8, "cpu")
     wrapper.update_metadata(LoRAMapping((7, 0, 5), (7, 0, 5)), [5, 7], 3, 100)
     x, y = torch.randn(3, 4, 20), torch.randn(3, 4, 12)
     a, b = torch.randn(2, 4, 20, 8).mT, torch.randn(2, 1, 12, 8).expand(-1, 4, -1, -1)

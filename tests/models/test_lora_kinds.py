@@ -1,4 +1,6 @@
-"""Adapters of models that do more than continue text, against peft."""
+"""Adapters of other models than dense decoders, against peft."""
+
+import shutil
 
 import pytest
 import torch
@@ -6,9 +8,9 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from vllm.lora.request import LoRARequest
 
-from tests.engine.support import GPT2, engine
+from tests.engine.support import GPT2, engine, two_cpus
 from tests.models import small
-from tests.models.adapters import GREEDY, edit
+from tests.models.adapters import GREEDY, edit, errors_against, errors_of, make_adapter
 from tests.models.test_vision import qwen as qwen
 
 pytestmark = pytest.mark.full
@@ -65,3 +67,59 @@ def test_a_tower_must_be_as_it_was(qwen, tmp_path):
         (result,) = llm.generate({"prompt_token_ids": PROMPT}, GREEDY, lora_request=text)
     for token, ours in result.outputs[0].logprobs[0].items():
         assert abs(ours.logprob - logits[-1].log_softmax(-1)[token]) < small.TOLERANCE
+
+
+STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layers", "settings"),
+    [
+        ("qwen3_moe", ["q_proj"], STACKS),
+        ("gpt_oss", ["v_proj"], STACKS),
+        ("mixtral", ["q_proj"], {"target_parameters": ["experts.gate_up_proj"]}),
+        ("deepseek_v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"], {}),
+        ("qwen3_5_text", ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj"], {}),
+        ("granitemoehybrid", ["in_proj", "q_proj"], {}),
+        ("lfm2", ["in_proj", "out_proj"], {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_experts_latent_attention_and_recurrent_layers(tmp_path, model_type, layers, settings):
+    base = small.small_model(tmp_path / "base", model_type)
+    pair = [make_adapter(base, tmp_path / str(n), n, layers, **settings) for n in (1, 2)]
+    with engine(base, enable_lora=True, max_loras=2, **small.OPTIONS) as llm:
+        assert small.native_share(llm) > 0.9
+        assert errors_of(llm, base, pair).max() < small.TOLERANCE
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_cpus)])
+def test_an_adapter_with_a_pair_for_each_expert(tmp_path, ranks):
+    """transformers 4 had a layer for each expert, and peft a pair of matrices for each layer."""
+    base = small.small_model(tmp_path / "base", "qwen3_moe")
+    stacked = make_adapter(base, tmp_path / "stacked", 1, ["q_proj"], **STACKS)
+    shutil.copytree(stacked.lora_path, tmp_path / "apart")
+    apart = LoRARequest("apart", 2, str(tmp_path / "apart"))
+
+    def take_apart(tensors):
+        for name in [name for name in tensors if ".experts." in name and "lora_A" in name]:
+            a, b = tensors.pop(name), tensors.pop(name.replace("lora_A", "lora_B"))
+            parts = ("gate_proj", "up_proj") if "base_layer" in name else ("down_proj",)
+            for expert in range(8):
+                for part, rows in zip(parts, b[:, expert::8].chunk(len(parts)), strict=True):
+                    layer = f"{name.partition('.experts.')[0]}.experts.{expert}.{part}"
+                    tensors[f"{layer}.lora_A.weight"] = a.chunk(8)[expert].clone()
+                    tensors[f"{layer}.lora_B.weight"] = rows.contiguous()
+
+    edit(apart, take_apart, target_parameters=None)
+    with engine(base, enable_lora=True, tensor_parallel_size=ranks, **small.OPTIONS) as llm:
+        (result,) = llm.generate({"prompt_token_ids": PROMPT}, GREEDY, lora_request=apart)
+        edit(
+            apart,
+            lambda tensors: tensors.update(
+                {k.replace(".7.", ".8."): tensors.pop(k) for k in [*tensors]}
+            ),
+        )
+        with pytest.raises(Exception, match=r"experts\.8\.down_proj"):
+            llm.llm_engine.add_lora(LoRARequest("nine", 3, apart.lora_path))
+    assert errors_against(base, stacked.lora_path, result).max() < small.TOLERANCE

@@ -7,7 +7,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from transformers import AutoRoundConfig, AwqConfig, FineGrainedFP8Config, GPTQConfig
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.published.scheme import read_scheme
+from cpu_backend.plugin.quantization.scheme import read_scheme
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 FP8 = {"quant_method": "fp8"}

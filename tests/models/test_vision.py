@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from vllm import SamplingParams
 
-from cpu_backend.plugin.runner import media as runner_media
+from cpu_backend.plugin.runner.features import MRoPE
 from tests.engine.support import GPT2, engine, server
 from tests.models import media, small
 
@@ -27,10 +27,13 @@ QWEN_PROMPT = f"Look: {''.join(MARKS[:3])} What is it?"
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("qwen-vl")
+    return make_qwen(tmp_path_factory.mktemp("qwen-vl"))
+
+
+def make_qwen(folder, most_pixels=224 * 224, **tower):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     tokenizer.add_tokens(MARKS, special_tokens=True)
-    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}}
+    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": most_pixels}}
     transformers.Qwen2_5_VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(**sizes),
         video_processor=transformers.Qwen2VLVideoProcessor(**sizes),
@@ -38,8 +41,10 @@ def qwen(tmp_path_factory):
     ).save_pretrained(folder)
     rotary = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 6, 6]}
     text = small.small_config("qwen2_5_vl_text", vocab_size=len(tokenizer), rope_parameters=rotary)
+    text.max_position_embeddings = max(512, most_pixels // 500)
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 2}
     vision |= {"out_hidden_size": text.hidden_size, "window_size": 56, "fullatt_block_indexes": [1]}
+    vision |= tower
     names = [f"{kind}_token_id" for kind in ("vision_start", "image", "vision_end", "video")]
     ids = dict(zip(names, tokenizer.convert_tokens_to_ids(MARKS), strict=True))
     config = transformers.Qwen2_5_VLConfig(text_config=text.to_dict(), vision_config=vision, **ids)
@@ -74,14 +79,25 @@ def test_positions_in_three_dimensions_match_and_not_with_two_swapped(qwen, monk
     with engine(qwen, limit_mm_per_prompt={"video": 0}, **options) as llm:
         assert small.native_share(llm) > 0.9
         assert answer(llm, qwen, QWEN_PROMPT, images)[1] < small.TOLERANCE
-        (axes,) = llm.collective_rpc(lambda worker: worker.model_runner.model_state.rope_state)
+        fill = MRoPE.before_forward
 
-        def swapped(*batch):
-            runner_media.fill_positions(axes, *batch)
-            axes.positions[1:3] = axes.positions[1:3].flip(0)
+        def swapped(feature, *step):
+            fill(feature, *step)
+            feature._rope.positions[1:3] = feature._rope.positions[1:3].flip(0)
 
-        monkeypatch.setattr(axes, "prepare_positions", swapped)
+        monkeypatch.setattr(MRoPE, "before_forward", swapped)
         assert answer(llm, qwen, QWEN_PROMPT, images)[1] > 10 * small.TOLERANCE
+
+
+def test_an_image_changes_no_bit_of_the_requests_beside_it(qwen):
+    image = {"prompt": QWEN_PROMPT, "multi_modal_data": {"image": media.picture()}}
+    # The first is decoding while the image is read, and moves the edges of the image's chunks.
+    prompts = ["A short text of some tokens", image, "And another " * 9]
+    options = {"max_num_batched_tokens": 24, "enable_prefix_caching": False}
+    options |= {"dtype": "bfloat16", "quantization": "cpu_int8"}
+    with engine(qwen, limit_mm_per_prompt={"video": 0}, **options) as llm:
+        alone = [media.greedy(llm, [prompt], 8)[0].outputs[0].logprobs for prompt in prompts]
+        assert [each.outputs[0].logprobs for each in media.greedy(llm, prompts, 8)] == alone
 
 
 def video(fps):
@@ -161,13 +177,19 @@ def test_a_placeholder_with_no_embedding_fails_no_engine(tmp_path):
     tower = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
     save_file({tower.sub("vision_model.", name): t.clone() for name, t in weights.items()}, file)
     ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    params = SamplingParams(allowed_token_ids=[64], repetition_penalty=1.1, prompt_logprobs=1)
+    # One allowed token makes the output repeat, so that drafts are found.
+    options = {"allowed_token_ids": [64], "repetition_penalty": 1.1, "logprobs": 0}
+    params = SamplingParams(prompt_logprobs=1, **options)
     with engine(str(tmp_path), speculative_config=ngram) as llm:
         with pytest.raises(Exception, match="out of vocabulary"):
             llm.generate({"prompt_token_ids": [64, text.vocab_size]})
         prompt = {"prompt": "a<image>", "multi_modal_data": {"image": media.picture()}}
         results = llm.generate([prompt, "a"], params, use_tqdm=False)
-    assert [result.outputs[0].text for result in results] == ["a" * 16] * 2
+        llm.collective_rpc(lambda worker: worker.model_runner.forget_recording())
+        without_drafts = llm.generate([prompt, "a"], params, use_tqdm=False)
+    scores = [each.outputs[0].cumulative_logprob for each in (*results, *without_drafts)]
+    assert scores[:2] == pytest.approx(scores[2:], abs=1e-2)
+    assert abs(scores[0] - scores[1]) > 0.1
     assert results[0].prompt_logprobs[1][text.vocab_size].logprob == -math.inf
 
 

@@ -57,7 +57,9 @@ def wheel_from_sdist(source: Path) -> str:
     build = f"import setuptools.build_meta as backend; backend.build_sdist({str(dist)!r})"
     run(sys.executable, "-c", build, cwd=source)
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "-w", dist, *dist.glob("*.tar.gz"))
-    return str(next(dist.glob("*.whl")))
+    wheel = next(dist.glob("*.whl"))
+    run(sys.executable, source / "scripts" / "check_wheel.py", wheel)
+    return str(wheel)
 
 
 def git_url(source: Path) -> str:

@@ -87,8 +87,6 @@ REFUSED = dict(
         flag(
             "ModelConfig.quantization_config", {"linear": "fp8_per_tensor"}, quantization="cpu_int8"
         ),
-        flag("ModelConfig.enable_prompt_embeds"),
-        flag("ModelConfig.logits_processors", ["mine:Mine"]),
         flag("ModelConfig.checkpoint_prepare_on_startup", enable_sleep_mode=True),
         flag("ModelConfig.sleep_preserve_parameter_names", ["*norm*"], enable_sleep_mode=True),
         flag("CacheConfig.use_replayssm"),
@@ -122,6 +120,7 @@ REFUSED = dict(
         flag("MultiModalConfig.mm_encoder_only", **VISION),
         flag("MultiModalConfig.mm_encoder_attn_dtype", "fp8", **VISION),
         flag("LoRAConfig.enable_tower_connector_lora", enable_lora=True, **VISION),
+        flag("LoRAConfig.enable_moe_shared_loras", enable_lora=True, **EXPERTS),
         drafting("attention_backend", "FLASH_ATTN"),
         drafting("enable_adaptive_verification", True),
         drafting("kv_cache_dtype", "fp8"),

@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import library
-from cpu_backend.plugin.layers import refusing_gpu_kernels
+from cpu_backend.plugin.layers import refusing_failures
 from tests.engine.support import inspecting_models_here
 
 
@@ -60,7 +60,6 @@ def test_auto_keeps_the_dtype_of_a_pooling_model(tmp_path, monkeypatch, dtype, v
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb.*Remove"),
         ({"load_format": "tensorizer"}, "tensorizer.*--load-format auto"),
-        ({"enable_prompt_embeds": True}, "Remove --enable-prompt-embeds"),
         ({"enable_dbo": True}, "Remove --enable-dbo"),
         (
             {
@@ -99,7 +98,7 @@ def test_options_are_refused_by_name(tmp_path, options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "--enable-lora with experts"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras with experts"),
         ({"enable_expert_parallel": True}, "cannot spread experts"),
     ],
 )
@@ -136,13 +135,31 @@ def test_gguf_is_refused(model):
         EngineArgs(model).create_engine_config()
 
 
-def test_an_installed_logits_processor_is_refused(tmp_path, monkeypatch):
-    (package := tmp_path / "mine-1.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (package / "entry_points.txt").write_text("[vllm.logits_processors]\nmine = mine:Mine\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(Refusal, match="would ignore mine:Mine"):
-        configure(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "architecture", "hf", "message"),
+    [
+        (
+            "t5",
+            "T5ForConditionalGeneration",
+            {"num_layers": 1},
+            "T5ForConditionalGeneration cannot run",
+        ),
+        ("resnet", "ResNetForImageClassification", {"num_labels": 2}, "ResNetFor.* cannot run"),
+        ("bart", "BartForConditionalGeneration", {"encoder_layers": 1}, "BartFor.* cannot run"),
+        ("deberta", "DebertaModel", {"talking_head": True}, "talking_head"),
+        ("qwen3", "Qwen3ForCausalLM", {"head_dim": 640}, "heads of size 640"),
+        ("qwen3", "Qwen3ForCausalLM", {"hidden_act": "mish"}, "Its layer Qwen2MLP fails.*mish"),
+        ("nomic_bert", "NomicBertModel", {"num_labels": 2}, "needs the key activation_function"),
+        ("afmoe", "AfmoeForCausalLM", {"num_labels": 2}, "AfmoeMoE needs the key score_func"),
+    ],
+    ids=["t5", "resnet", "bart", "talking heads", "wide heads", "activation", "key", "layer's key"],
+)
+def test_a_model_that_cannot_run_is_refused_in_a_few_lines(
+    tmp_path, family, architecture, hf, message
+):
+    with pytest.raises(Refusal, match=message) as refusal:
+        configure(tmp_path, family, architecture, hf)
+    assert len(str(refusal.value)) < 600
 
 
 def test_a_checkpoint_is_not_quantized_twice(tmp_path):
@@ -165,8 +182,7 @@ def test_a_bad_native_library_is_refused(tmp_path, monkeypatch, content, message
         configure(tmp_path)
 
 
-def test_a_direct_call_of_a_gpu_kernel_is_explained():
-    with pytest.raises(Refusal, match=r"GPU kernel _C\.fatrelu_and_mul"), refusing_gpu_kernels():
+def test_a_direct_call_of_a_gpu_kernel_is_explained(tmp_path):
+    model = configure(tmp_path).model_config
+    with pytest.raises(Refusal, match=r"GPU kernel _C\.fatrelu_and_mul"), refusing_failures(model):
         torch.ops._C.fatrelu_and_mul()
-    with pytest.raises(AttributeError), refusing_gpu_kernels():
-        torch.no_such_function()

@@ -78,8 +78,8 @@ def test_other_ops_run_in_pytorch_and_are_named():
 
     program = check(step)
     assert len(program.foreign_ops) == 4
-    assert "2 of 6 ops are native (33%)" in program.summary()
-    assert "aten::cumsum" in program.summary()
+    assert "2 of 6 ops are native (33%)" in replay.summary([program])
+    assert "aten::cumsum" in replay.summary([program])
 
 
 def test_ops_between_products_fuse_and_share_memory():

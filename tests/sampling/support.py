@@ -58,10 +58,10 @@ def draw_tokens(
     positions: list[int] | None = None,
     write_back: bool = False,
 ) -> list[int]:
-    """Seats are taken in reverse, so that a row's index is not its seat."""
+    """Requests take their places in reverse, so that a row is not its req_index."""
     rows = len(logits)
-    seats = torch.arange(rows, dtype=torch.int32).flip(0)
-    draw = Draw(seats, torch.tensor(positions or [0] * rows, dtype=torch.int32))
-    for seat, each in zip(seats.tolist(), options, strict=True):
-        draw.configure(seat, each)
+    req_indices = torch.arange(rows, dtype=torch.int32).flip(0)
+    draw = Draw(req_indices, torch.tensor(positions or [0] * rows, dtype=torch.int32))
+    for req_index, each in zip(req_indices.tolist(), options, strict=True):
+        draw.configure(req_index, each)
     return draw(logits, write_back)

@@ -114,8 +114,8 @@ def test_a_row_depends_on_neither_neighbours_nor_threads(team_size: int) -> None
 
 
 def test_one_draw_follows_changing_logits_and_buffers() -> None:
-    seats = torch.zeros(3, dtype=torch.int32)
-    draw = Draw(seats, torch.zeros_like(seats))
+    req_indices = torch.zeros(3, dtype=torch.int32)
+    draw = Draw(req_indices, torch.zeros_like(req_indices))
     logits = torch.eye(3)
     assert draw(logits) == [0, 1, 2]
     assert draw(logits[:2]) == [0, 1]
@@ -125,10 +125,10 @@ def test_one_draw_follows_changing_logits_and_buffers() -> None:
 
 
 @pytest.mark.parametrize(
-    ("logits", "seat", "complaint"),
+    ("logits", "req_index", "complaint"),
     [
-        (torch.zeros(1, 4), 2, "seat is out of range"),
-        (torch.zeros(1, 4), -1, "seat is out of range"),
+        (torch.zeros(1, 4), 2, "req_index is out of range"),
+        (torch.zeros(1, 4), -1, "req_index is out of range"),
         (torch.zeros(3, 4), 0, "an element for each row"),
         (torch.zeros(1, 0), 0, "columns"),
         (torch.zeros(4), 0, "dimension"),
@@ -136,7 +136,7 @@ def test_one_draw_follows_changing_logits_and_buffers() -> None:
         (torch.zeros(1, 4, dtype=torch.bfloat16), 0, "float32"),
     ],
 )
-def test_bad_arguments_raise(logits: torch.Tensor, seat: int, complaint: str) -> None:
-    seats = torch.full((2,), seat, dtype=torch.int32)
+def test_bad_arguments_raise(logits: torch.Tensor, req_index: int, complaint: str) -> None:
+    req_indices = torch.full((2,), req_index, dtype=torch.int32)
     with pytest.raises(ValueError, match=complaint):
-        Draw(seats, torch.zeros_like(seats))(logits)
+        Draw(req_indices, torch.zeros_like(req_indices))(logits)

@@ -9,7 +9,6 @@ import os
 import resource
 import shutil
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from cpu_backend.errors import Refusal
+from cpu_backend.plugin.loader.shards.loading import ShardLoader
 from tests.engine.support import (
     engine,
     errors,
@@ -227,7 +227,7 @@ def test_an_engine_with_lora_saves_what_vllms_own_loader_reads(tmp_path, monkeyp
     pattern = {"model_loader_extra_config": {"pattern": "rank{rank}/{part}.safetensors"}}
     with engine(str(tmp_path), **SHARDED, **pattern) as llm:
         assert matches(llm)
-        monkeypatch.setattr("cpu_backend.plugin.worker.reading_shards_with", nullcontext)
+        monkeypatch.delattr(ShardLoader, "load_weights")
         reload(llm, tmp_path)
         assert matches(llm)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -145,8 +146,14 @@ def test_where_the_store_lives():
         "/x/cpu-backend"
     )
     assert settings.cache_dir({settings.CACHE_DIR: '"~/My Store"\r'}) == Path.home() / "My Store"
-    assert settings.cache_size({}) == 50 << 30
     assert settings.cache_size({settings.CACHE_SIZE: "0"}) == 0
+
+
+@pytest.mark.parametrize(("disk", "cap"), [(100, 50), (4000, 1000)])
+def test_the_default_cap_grows_with_the_disk(tmp_path, monkeypatch, disk, cap):
+    usage = shutil.disk_usage(tmp_path)._replace(total=disk << 30)
+    monkeypatch.setattr(shutil, "disk_usage", {tmp_path: usage}.get)
+    assert settings.cache_size({settings.CACHE_DIR: f"{tmp_path}/not/made/yet"}) == cap << 30
 
 
 def test_the_command_imports_neither_torch_nor_vllm(store):

@@ -1,47 +1,49 @@
-"""The patch of vLLM's argument parser."""
+"""Wrappers of vLLM's argument parser. patches.py gives the reasons."""
 
 import argparse
-import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from contextvars import ContextVar
 
 from cpu_backend.host import config_file
-from cpu_backend.plugin.compat.patching import override, replaced
+from cpu_backend.plugin.compat.patching import Original
+
+_command: ContextVar[argparse.ArgumentParser | None] = ContextVar("command", default=None)
+"""The subcommand that is being parsed, if it starts an engine."""
 
 
-@functools.cache
-def install() -> None:
-    """Read the file of --config however it is named, and check what a server was given.
+def parse_and_check(
+    parse: Original,
+    parser: argparse.ArgumentParser,
+    args: Sequence[str] | None = None,
+    namespace: argparse.Namespace | None = None,
+) -> argparse.Namespace:
+    from cpu_backend.plugin.server import arguments
 
-    vLLM ignores `--config=FILE`, and in `vllm serve` every `false` in the file. The platform's
-    hook sees a subcommand's parser, but neither the command line nor the result.
-    """
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    words = list(sys.argv[1:] if args is None else args)
+    command = _subcommand(parser, words)
+    if "--config-format" not in command._option_string_actions:  # It starts no engine.
+        return parse(parser, args, namespace)
+    path, words = config_file.extract(words)
+    if path is not None:
+        words += [config_file.FLAG, path]
+    token = _command.set(command)
+    try:
+        parsed = parse(parser, words, namespace)
+    finally:
+        _command.reset(token)
+    if arguments.listens(command):
+        arguments.check_and_update(command, parsed)
+        if args is None:  # vLLM parses other lists, too, to learn its defaults.
+            arguments.log_host(parsed)
+    return parsed
 
-    parse = FlexibleArgumentParser.parse_args
 
-    @functools.wraps(parse)
-    def parse_and_check(parser: Any, args: Any = None, namespace: Any = None) -> Any:
-        from cpu_backend.plugin.server import arguments
+def read_config_file(read: Original, parser: argparse.ArgumentParser, path: str) -> list[str]:
+    from cpu_backend.plugin.server import arguments
 
-        words = list(sys.argv[1:] if args is None else args)
-        command = _subcommand(parser, words)
-        if "--config-format" not in command._option_string_actions:  # It starts no engine.
-            return parse(parser, args, namespace)
-        path, words = config_file.extract(words)
-        if path is not None:
-            words += [config_file.FLAG, path]
-        read = functools.partial(arguments.config_flags, command)
-        with replaced(parser, "load_config_file", read):
-            parsed = parse(parser, words, namespace)
-        if arguments.listens(command):
-            arguments.check_and_update(command, parsed)
-            if args is None:  # vLLM parses other lists, too, to learn its defaults.
-                arguments.log_host(parsed)
-        return parsed
-
-    override(FlexibleArgumentParser, "parse_args", parse_and_check)
+    command = _command.get()
+    return read(parser, path) if command is None else arguments.config_flags(command, path)
 
 
 def _subcommand(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.ArgumentParser:

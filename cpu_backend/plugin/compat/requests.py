@@ -1,36 +1,36 @@
-"""Patches that check a request before it reaches a step, where a fault would end the engine."""
+"""Checks a request before it reaches a step, where a fault would end the engine."""
 
-import functools
+from __future__ import annotations
+
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING
 
-from cpu_backend.plugin.compat import outputs
+from cpu_backend.plugin.compat.patching import Original
 
-
-def install() -> None:
-    outputs.install()
-    _bound_token_ids()
-
-
-def _bound_token_ids() -> None:
-    """Fail a request with a token that has no embedding, and not the engine.
-
-    For a multimodal model, vLLM accepts any that the tokenizer knows. Those may stand where media
-    do. The platform's own check of a request is not told the model.
-    """
-    from vllm.exceptions import VLLMValidationError
+if TYPE_CHECKING:
+    from vllm.inputs import SingletonInput
     from vllm.v1.engine.input_processor import InputProcessor
 
-    validate = InputProcessor._validate_model_input
 
-    @functools.wraps(validate)
-    def validate_for_model(processor: Any, prompt: Any, prompt_type: str) -> None:
-        validate(processor, prompt, prompt_type)
-        ids = list(prompt.get("prompt_token_ids") or ())
-        for place in itertools.chain(*prompt.get("mm_placeholders", {}).values()):
-            for first, last in place.extract_embeds_range():
-                ids[first : last + 1] = [0] * (last + 1 - first)
-        if (largest := max(ids, default=-1)) >= processor.model_config.get_vocab_size() > 0:
-            raise VLLMValidationError(f"Token id {largest} is out of vocabulary")
+def check_prompt(
+    validate: Original, processor: InputProcessor, prompt: SingletonInput, prompt_type: str
+) -> None:
+    """A token needs an embedding, unless it stands where media or a prompt's own embeddings do."""
+    from vllm.exceptions import VLLMValidationError
 
-    InputProcessor._validate_model_input = validate_for_model
+    validate(processor, prompt, prompt_type)
+    ids = list(prompt.get("prompt_token_ids") or ())
+    if (embeddings := prompt.get("prompt_embeds")) is not None:
+        width = processor.model_config.get_inputs_embeds_size()
+        if embeddings.shape[1:] != (width,) or not embeddings.is_floating_point():
+            raise VLLMValidationError(
+                f"prompt_embeds is {embeddings.dtype} {list(embeddings.shape)}, and this model "
+                f"takes floats as [tokens, {width}].",
+                parameter="prompt_embeds",
+            )
+        ids = list(itertools.compress(ids, prompt.get("is_token_ids") or ()))
+    for place in itertools.chain(*prompt.get("mm_placeholders", {}).values()):
+        for first, last in place.extract_embeds_range():
+            ids[first : last + 1] = [0] * (last + 1 - first)
+    if (largest := max(ids, default=-1)) >= processor.model_config.get_vocab_size() > 0:
+        raise VLLMValidationError(f"Token id {largest} is out of vocabulary")

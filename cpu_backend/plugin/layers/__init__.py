@@ -1,92 +1,88 @@
 """Puts a model's layers on our kernels. Works from layer types, never from model names."""
 
+import os
 import re
+import textwrap
 import traceback
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
-from safetensors import SafetensorError
-from vllm.config import VllmConfig
+from transformers import PreTrainedConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import quantization
-from cpu_backend.plugin.compat.loading import choosing_files, on_model_created
 from cpu_backend.plugin.layers import (
-    activations,
-    encoders,
-    experts,
-    latent,
+    activation,
+    attention,
+    encoder_attention,
     linear,
-    norms,
-    recurrent,
+    mla,
+    moe,
+    norm,
     rotary,
+    ssm,
 )
-from cpu_backend.plugin.layers.packing import Packer, require_finite
-from cpu_backend.plugin.loader import projector, token_head
-from cpu_backend.plugin.loader.accounting import Ledger
-from cpu_backend.plugin.rope.context import require_positions
+from cpu_backend.plugin.layers.binding import OwnLayer
 from cpu_backend.replay import MIN_TOKENS
 
+logger = init_logger(f"vllm.{__name__}")
 
-@contextmanager
-def on_our_kernels(config: VllmConfig) -> Iterator[None]:
-    """A model that vLLM loads inside this scope runs on our kernels once the scope has ended."""
-    activations.register()
-    experts.register()
-    models: list[torch.nn.Module] = []
-    ledgers: list[Ledger] = []
-    packer = Packer(quantization.weight_bits(config.model_config.quantization), config.load_config)
 
-    def prepare(model: torch.nn.Module) -> None:
-        models.append(model)
-        for module in model.modules():
-            recurrent.require_supported(module)
-            require_positions(module, config.model_config.max_model_len)
-        packer.adopt(model)
-        token_head.token_ids(config.model_config)  # Refuses a token that the tokenizer lacks.
-        projector.require_readable(config.model_config)
-        scheme = quantization.published_scheme(config.model_config)
-        ledgers.append(Ledger(model, config.model_config, scheme))
+def build(create: Callable[[], torch.nn.Module], config: ModelConfig) -> torch.nn.Module:
+    """Construct a model whose layers our kernels can serve, or refuse it."""
+    # These layers' constructors would look for kernels that vLLM's wheel lacks.
+    activation.register()
+    moe.register()
+    with ssm.negative_eigenvalues_hidden(config.hf_text_config):
+        model = create()
+    for module in model.modules():
+        activation.adapt(module, config.dtype)
+        attention.adapt(module)
+        moe.adapt(module)
+        ssm.adapt(module, config.hf_text_config)
+    return model
 
-    try:
-        with closing(packer), on_model_created(prepare), choosing_files(config.model_config):
-            yield
-    except SafetensorError as error:
-        raise Refusal(
-            f"A file of {config.model_config.model} is cut short or damaged ({error}). Download or "
-            "export the checkpoint again."
-        ) from error
-    for ledger in ledgers:
-        ledger.settle()
-    for model in models:
-        for name, parameter in model.named_parameters():
-            require_finite(name, parameter)
-        for module in model.modules():
-            for kind in (activations, encoders, experts, latent, linear, norms, recurrent):
-                kind.bind(module)
-            rotary.bind(module, max(config.scheduler_config.max_num_batched_tokens, MIN_TOKENS))
+
+def bind(model: torch.nn.Module, config: VllmConfig) -> None:
+    """Move each layer of a loaded model to our kernels, where we have one for it."""
+    max_tokens = max(config.scheduler_config.max_num_batched_tokens, MIN_TOKENS)
+    for module in model.modules():
+        for kind in (activation, encoder_attention, linear, mla, moe, norm, ssm):
+            kind.bind(module)
+        rotary.bind(module, max_tokens)
+        if isinstance(module, OwnLayer):
+            module.bind()
 
 
 @contextmanager
-def refusing_gpu_kernels() -> Iterator[None]:
-    """Explain the failure of a model that calls one of vLLM's compiled kernels directly."""
+def refusing_failures(config: ModelConfig) -> Iterator[None]:
+    """Turn the failure of a model's own code into a few lines that name the layer."""
     try:
         yield
-    except (AttributeError, TypeError) as error:
-        kernel = _gpu_kernel(error)
-        if kernel is None:
-            raise
+    except Refusal:
+        raise
+    except Exception as error:
+        logger.debug("The model failed", exc_info=True)
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        layers = [type(each).__name__ for each in owners if isinstance(each, torch.nn.Module)]
+        where = f"Its layer {layers[-1]}" if layers else "vLLM's code for it"
+        other = "vllm" if config.using_transformers_backend() else "transformers"
         raise Refusal(
-            f"This model calls vLLM's GPU kernel {kernel}, which cpu-backend does not replace yet. "
-            "Try --model-impl transformers, or choose another model."
+            f"{config.architectures[0]} cannot run on cpu-backend. {where} {_describe(error)}. Try "
+            f"--model-impl {other}, or choose another model."
         ) from error
 
 
-def _gpu_kernel(error: Exception) -> str | None:
+def _describe(error: Exception) -> str:
     if missing := re.match(r"'_OpNamespace' '(_\w+)' object has no attribute '(\w+)'", str(error)):
-        return f"{missing[1]}.{missing[2]}"
+        return f"calls vLLM's GPU kernel {missing[1]}.{missing[2]}"
+    if isinstance(error, AttributeError) and isinstance(error.obj, PreTrainedConfig):
+        return f"needs the key {error.name}, which config.json lacks"
+    last = traceback.extract_tb(error.__traceback__)[-1]
     # Without Triton, its kernels are plain functions, and `kernel[grid]` fails.
     if str(error) == "'function' object is not subscriptable":
-        return f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
-    return None
+        return f"calls a Triton kernel in {last.name}"
+    message = textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".:")
+    return f"fails in {os.path.basename(last.filename)}, line {last.lineno}, with {message}"

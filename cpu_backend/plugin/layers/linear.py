@@ -5,11 +5,10 @@ The packed form hangs on the weight's Parameter, so tied layers share it as they
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -17,11 +16,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear
-from cpu_backend.plugin.layers.binding import computes_like
+from cpu_backend.plugin.layers.binding import computes_like, replace_forward
 
 
-def packed_weight(layer: torch.nn.Module) -> linear.PackedWeight:
-    return layer.weight.packed  # type: ignore[union-attr, return-value]
+def packed_weight(layer: LinearBase | VocabParallelEmbedding) -> linear.PackedWeight:
+    return layer.weight.packed
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -44,7 +43,9 @@ class UnpackedLinearMethod(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         pass
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(
+        self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
         return torch.nn.functional.linear(x, layer.weight, bias)
 
 
@@ -62,13 +63,13 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
         # Logits stay in float32: bfloat16 would round one of 20 to the nearest eighth.
         return linear.linear(x, packed_weight(layer), bias, out_dtype=torch.float32)
 
-    def embedding(self, layer: torch.nn.Module, input_: torch.Tensor) -> torch.Tensor:
-        return linear.embedding(input_, packed_weight(layer), layer.weight.dtype)  # type: ignore[arg-type]
+    def embedding(self, layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
+        return linear.embedding(input_, packed_weight(layer), layer.weight.dtype)
 
 
-def bind(module: Any) -> None:
-    plain = isinstance(module, torch.nn.Embedding) and not hasattr(module, "quant_method")
-    if plain and hasattr(module.weight, "packed"):
+def bind(module: VocabParallelEmbedding) -> None:
+    is_torchs = isinstance(module, torch.nn.Embedding) and not hasattr(module, "quant_method")
+    if is_torchs and hasattr(module.weight, "packed"):
         _bind_tied_table(module)
     # The kernel masks the ids of other ranks' shards, which vLLM does in a dozen ops.
     sharded = computes_like(module, VocabParallelEmbedding) and module.tp_size > 1
@@ -76,17 +77,18 @@ def bind(module: Any) -> None:
         module.forward = partial(_look_up_shard, module)
 
 
-def _bind_tied_table(module: Any) -> None:
+def _bind_tied_table(module: VocabParallelEmbedding) -> None:
     """A head has packed the weight of torch's own embedding."""
     if not computes_like(module, torch.nn.Embedding):
         raise Refusal(
             f"This model ties its output head to a {type(module).__name__}, which cpu-backend "
             "cannot pack. Choose another model."
         )
-    module.forward = lambda ids: linear.embedding(ids, packed_weight(module), module.weight.dtype)
+    dtype = module.weight.dtype
+    replace_forward(module, lambda ids: linear.embedding(ids, packed_weight(module), dtype))
 
 
-def _look_up_shard(layer: Any, input_: torch.Tensor) -> torch.Tensor:
+def _look_up_shard(layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
     first = layer.shard_indices.org_vocab_start_index
     rows = linear.embedding(input_, packed_weight(layer), layer.weight.dtype, first)
     return (

@@ -1,7 +1,6 @@
 """vLLM's rotary embedding on our kernel. Scaled variants differ only in their table."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from vllm.model_executor.layers.rotary_embedding import (
@@ -15,7 +14,7 @@ from cpu_backend.kernels import rotary
 from cpu_backend.plugin.layers.binding import computes_like, replace_forward
 
 
-def bind(module: Any, max_tokens: int) -> None:
+def bind(module: torch.nn.Module, max_tokens: int) -> None:
     """Move a module to our kernel, if it is a rotary embedding that reads a table by position."""
     if computes_like(module, RotaryEmbedding, DeepseekScalingRotaryEmbedding):
         replace_forward(module, partial(_rotate, module))
@@ -45,7 +44,7 @@ def _rotate(
     return rotate(query), None if key is None else rotate(key)
 
 
-def _axis_masks(module: Any) -> torch.Tensor:
+def _axis_masks(module: MRotaryEmbedding) -> torch.Tensor:
     """For each axis of a position (time, height, width), 1 in the columns that it turns."""
     sections = module.mrope_section
     axes = torch.arange(len(sections))
@@ -57,7 +56,7 @@ def _axis_masks(module: Any) -> torch.Tensor:
 
 
 def _rotate_by_axes(
-    module: Any,
+    module: MRotaryEmbedding,
     masks: torch.Tensor,
     rows: torch.Tensor,
     positions: torch.Tensor,

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from cpu_backend.kernels.linear import PackedWeight
-from cpu_backend.plugin.layers.experts import PackedExpertsMethod
 from cpu_backend.plugin.layers.linear import (
     PackedEmbeddingMethod,
     PackedLinearMethod,
     packed_weight,
 )
+from cpu_backend.plugin.layers.moe import PackedMoEMethod
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def weight_stats(model: torch.nn.Module, computes_logits: bool) -> WeightStats:
         heads = []
     stacks = [
         (weight.packed, layer.top_k)
-        for layer in _layers(model, PackedExpertsMethod)
+        for layer in _layers(model, PackedMoEMethod)
         for weight in layer.parameters(recurse=False)
         if hasattr(weight, "packed")
     ]
@@ -48,7 +48,7 @@ def weight_stats(model: torch.nn.Module, computes_logits: bool) -> WeightStats:
     )
 
 
-def _layers(model: torch.nn.Module, method: type) -> list[Any]:
+def _layers(model: torch.nn.Module, method: type) -> list[LinearBase]:
     return [m for m in model.modules() if isinstance(getattr(m, "quant_method", None), method)]
 
 

@@ -1,1 +1,1 @@
-"""Which files make up a checkpoint, and what becomes of each tensor in them."""
+"""Loads a model: chooses its files, accounts for each tensor, and packs each matrix."""

@@ -5,22 +5,22 @@ vLLM's loaders pass over some tensors for which the model has no place, and cut 
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.models.interfaces_base import VllmModel
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.compat.loading import on_tensor_declined
+from cpu_backend.plugin.compat import patches
 from cpu_backend.plugin.loader import needless, token_head
-from cpu_backend.plugin.loader.reads import ReadCounter
-from cpu_backend.plugin.published import reading
-from cpu_backend.plugin.published.carrier import Carried
-from cpu_backend.plugin.published.scheme import Scheme
-
-Weights = Iterable[tuple[str, torch.Tensor]]
+from cpu_backend.plugin.loader.file_pages import FilePages
+from cpu_backend.plugin.loader.read_counter import ReadCounter
+from cpu_backend.plugin.quantization import readers
+from cpu_backend.plugin.quantization.readers import Weights
+from cpu_backend.plugin.quantization.scheme import Scheme
+from cpu_backend.plugin.quantization.tensor import QuantizedTensor
 
 _CURE = "Check that config.json and --hf-overrides belong to these weights."
 _MOST_NAMED = 4
@@ -29,9 +29,10 @@ _MOST_NAMED = 4
 class Ledger:
     """Follows a checkpoint's tensors through `model.load_weights`."""
 
-    def __init__(self, model: Any, config: ModelConfig, scheme: Scheme | None) -> None:
+    def __init__(self, model: VllmModel, config: ModelConfig, scheme: Scheme | None) -> None:
         self._config = config
-        self._reads = ReadCounter()
+        self._pages = FilePages()
+        self._reads = ReadCounter(on_write=self._pages.stop)
         self._shapes: dict[str, torch.Size] = {}
         self._declined: set[str] = set()
         self._zero_biases: set[str] = set()
@@ -40,11 +41,15 @@ class Ledger:
         self._current: str | None = None
         load = model.load_weights
 
-        def load_weights(weights: Weights) -> Any:
+        def load_weights(weights: Weights) -> object:
             if not getattr(model, "secondary_weights", None):  # Those may replace the first.
                 weights = _each_once(weights)
             if scheme is not None:
-                weights = reading.as_plain_for(config, weights, scheme)
+                # Only the name tells that vLLM's GPT-2 transposes its matrices as it loads them.
+                conv1d = config.hf_config.model_type == "gpt2"
+                weights = readers.join_quantized(
+                    weights, scheme, config.dtype, conv1d, self._pages.before_read
+                )
             return self._load(model, load, weights)
 
         model.load_weights = load_weights
@@ -71,6 +76,7 @@ class Ledger:
                 )
             if name not in self._declined and name not in known:
                 unused.append(name)
+        self._pages.release()
         if unused:
             more = f" and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""
             raise Refusal(
@@ -84,12 +90,14 @@ class Ledger:
                 f"which would use only a part of it. {_CURE}"
             )
 
-    def _load(self, model: Any, load: Callable[[Weights], Any], weights: Weights) -> Any:
+    def _load(
+        self, model: VllmModel, load: Callable[[Weights], object], weights: Weights
+    ) -> object:
         def decline(tensor: torch.Tensor) -> None:
             self._declined.update(self._reads.names_of(tensor))
 
         try:
-            with on_tensor_declined(decline), self._reads:
+            with patches.applied(patches.DECLINED_TENSORS, decline), self._reads:
                 loaded = load(self._entered(weights))
         except Refusal:
             raise
@@ -102,6 +110,7 @@ class Ledger:
                 f"The checkpoint's {culprit} cannot be loaded into this model "
                 f"({textwrap.shorten(cause, 300)}). {_CURE}"
             ) from error
+        self._pages.release()
         # A loader may keep a tensor itself, in place of a copy.
         for module in model.modules():
             for value in (vars(module) | module._parameters | module._buffers).values():
@@ -124,6 +133,8 @@ class Ledger:
                 ):
                     self._tables[name] = tensor
                 self._reads.watch(name, tensor)
+                if not isinstance(tensor, QuantizedTensor):
+                    self._pages.before_read(tensor)
                 self._current = name
             yield name, tensor
             self._current = None
@@ -145,7 +156,7 @@ class Ledger:
         """
         short = {name: self._reads.counts[name] for name in self._shapes}
         for group in (get_tp_group(), get_pp_group()):
-            ranks: list[Any] = [self._incomplete(short)] * group.world_size
+            ranks = [self._incomplete(short)] * group.world_size
             if group.world_size > 1:
                 torch.distributed.all_gather_object(ranks, ranks[0], group.cpu_group)
             shared = [name for name in short if all(name in each for each in ranks)]
@@ -156,8 +167,10 @@ class Ledger:
         return {name: n for name, n in counts.items() if n < self._shapes[name].numel()}
 
     def _equal(self, *tables: torch.Tensor) -> bool:
-        plain = (each.plain() if isinstance(each, Carried) else each for each in tables)
-        return torch.equal(*(each.to(self._config.dtype) for each in plain))
+        values = (
+            each.dequantized() if isinstance(each, QuantizedTensor) else each for each in tables
+        )
+        return torch.equal(*(each.to(self._config.dtype) for each in values))
 
     def _describe(self, name: str) -> str:
         return f"{name} {list(self._shapes[name])}"

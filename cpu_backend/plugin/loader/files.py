@@ -7,7 +7,6 @@ earlier save has left in the folder would be served in place of the model.
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -28,7 +27,7 @@ LOAD_FORMATS = {
 _SAMPLE = 64
 
 
-def choose(folder: Path, load_format: str, hf_config: Any) -> list[Path]:
+def choose(folder: Path, load_format: str, hf_config: transformers.PreTrainedConfig) -> list[Path]:
     """Empty if the folder's layout is not one of transformers', and the choice is vLLM's."""
     stated = getattr(hf_config, "transformers_weights", None)
     if stated and stated.removesuffix(_INDEX).endswith(".safetensors"):
@@ -66,7 +65,7 @@ def tensor_names(files: list[Path]) -> set[str]:
     return names
 
 
-def _is_known(hf_config: Any) -> bool:
+def _is_known(hf_config: transformers.PreTrainedConfig) -> bool:
     return not set(hf_config.architectures or ()).isdisjoint(dir(transformers))
 
 

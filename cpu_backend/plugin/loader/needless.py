@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
 
 import transformers
+from vllm.config import ModelConfig
 
-from cpu_backend.plugin.published.reading import RUN_TIME_SCALES
+from cpu_backend.plugin.quantization.readers import RUN_TIME_SCALES
 
 _DERIVED = re.compile(
     r"(^|\.)((original_)?inv_freq|(cos|sin)_cached|rope\.freqs|(position|token_type)_ids"
@@ -37,7 +37,7 @@ def in_block(name: str) -> bool:
 class Needless:
     """Judges the tensors that a model has not read, given the names of those that it has."""
 
-    def __init__(self, model_config: Any, read: Collection[str]) -> None:
+    def __init__(self, model_config: ModelConfig, read: Collection[str]) -> None:
         self._config, self._hf_config = model_config, model_config.hf_config
         self._read_modules = {module for name in read for module in _modules_of(name)}
 

@@ -5,7 +5,6 @@ import io
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -45,6 +44,7 @@ _IRRELEVANT = {
     "revision",
     "runtime_config",
     "target_modules_to_tie",
+    "target_parameters",
 }
 
 
@@ -68,7 +68,7 @@ class AdapterFiles:
                 return cls(config, folder / name)
         raise BadAdapter(f"has no {_WEIGHT_FILES[0]} in {folder}. Save it again with peft.")
 
-    def stamp(self) -> tuple[Any, ...]:
+    def stamp(self) -> tuple[object, ...]:
         """Differs after any write to either file."""
         statuses = (self.config.stat(), self.weights.stat())
         return tuple(
@@ -88,7 +88,7 @@ class AdapterFiles:
 @dataclass(frozen=True)
 class AdapterContents:
     files: AdapterFiles
-    stamp: tuple[Any, ...]
+    stamp: tuple[object, ...]
     digest: str
     config: bytes
     weights: bytes

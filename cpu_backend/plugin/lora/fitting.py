@@ -6,19 +6,23 @@ vLLM alone would pad a tensor that is too small, and pass over one that has no l
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.utils import parse_fine_tuned_lora_name
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import StageMissingLayer
+from vllm.model_executor.parameter import BasevLLMParameter
 
 from cpu_backend.kernels import linear
+from cpu_backend.plugin.distributed.agreement import on_all_ranks
+from cpu_backend.plugin.lora import experts
 from cpu_backend.plugin.lora.files import MERGE, AdapterContents, BadAdapter
-from cpu_backend.plugin.ranks.agreement import on_all_ranks
 
 _OTHER_MODEL = "Serve the base model that its adapter_config.json names."
 _ROWS_AT_ONCE = 4096
@@ -26,7 +30,9 @@ _ROWS_AT_ONCE = 4096
 _ROUNDING, _QUANTIZED_ROUNDING = 2**-7, 2**-5
 
 
-def fit(manager: Any, contents: AdapterContents, number: int, has_weights: bool) -> LoRAModel:
+def fit(
+    manager: LoRAModelManager, contents: AdapterContents, number: int, has_weights: bool
+) -> LoRAModel:
     """All ranks call this together. `manager` is vLLM's, of the model's LoRA layers."""
     fitter = _Fitter(manager, has_weights)
     unused = set.intersection(*on_all_ranks(lambda: fitter.fit(contents, number)))
@@ -38,7 +44,7 @@ def fit(manager: Any, contents: AdapterContents, number: int, has_weights: bool)
 class _Fitter:
     adapter: LoRAModel
 
-    def __init__(self, manager: Any, has_weights: bool) -> None:
+    def __init__(self, manager: LoRAModelManager, has_weights: bool) -> None:
         self._manager, self._model, self._has_weights = manager, manager.model, has_weights
         mapper = getattr(self._model, "hf_to_vllm_mapper", None)
         self._mapper = mapper and mapper.get_rename_mapper()
@@ -73,8 +79,12 @@ class _Fitter:
         if not self.adapter.loras:
             raise BadAdapter(f"has no LoRA matrices. {MERGE}")
         for name, pair in self.adapter.loras.items():
-            _require_pair(name, pair)
+            _require_pair(name, pair, self._experts_in(name))
         used = set(self._match_layers())
+        for name, layer in self._manager.modules.items():
+            if isinstance(layer, experts.ExpertsWithLoRA):
+                experts.regroup(self._manager, self.adapter, name)
+                used.add(name)
         for name, pair in self.adapter.loras.items():
             if name not in used and not self._is_needless(name, pair):
                 unused.add(name)
@@ -104,7 +114,7 @@ class _Fitter:
         return False
 
     def _require_sound(self, tensors: dict[str, torch.Tensor]) -> None:
-        places: Counter[tuple[Any, str]] = Counter()
+        places: Counter[tuple[BaseLayerWithLoRA, str]] = Counter()
         for name, tensor in tensors.items():
             if not tensor.is_floating_point() or tensor.itemsize < 2:
                 raise BadAdapter(f"stores {name} as {tensor.dtype}. Save it with 16 or 32 bits.")
@@ -113,6 +123,13 @@ class _Fitter:
             places[place] += 1
             if places[place] > 1:
                 raise BadAdapter(f"holds {name} under two names. Save it again with peft.")
+
+    def _experts_in(self, name: str) -> int:
+        """For a stack of experts, peft keeps all their matrices in one pair."""
+        if not name.removesuffix(".base_layer").endswith(".experts"):
+            return 1
+        counts = (getattr(each, "global_num_experts", 0) for each in self._manager.modules.values())
+        return max(counts, default=0) or 1
 
     def _match_layers(self) -> Iterator[str]:
         """The names in the adapter that have a layer here."""
@@ -131,6 +148,8 @@ class _Fitter:
         """Outputs and inputs of each LoRA layer over all ranks, by its name in an adapter."""
         for name, module in self._manager.modules.items():
             layer = module.base_layer
+            if isinstance(module, experts.ExpertsWithLoRA):
+                continue
             if isinstance(layer, VocabParallelEmbedding):
                 yield name, (layer.embedding_dim, layer.org_vocab_size)
             elif not isinstance(layer, LinearBase):  # The head's LoRA wraps the logits processor.
@@ -141,7 +160,7 @@ class _Fitter:
                 for part, size in zip(parts, outputs, strict=False):
                     yield part, (size, layer.input_size)
 
-    def _is_needless(self, name: str, pair: Any) -> bool:
+    def _is_needless(self, name: str, pair: LoRALayerWeights) -> bool:
         """For a part that never runs here, or in a tower that training on text left at zero."""
         untrained = name.startswith(self._towers) and not pair.lora_b.any()
         # An embedder does without the dense layer that BERT's family puts before a classifier.
@@ -150,7 +169,7 @@ class _Fitter:
         is_unused_pooler = embeds and module is None and "pooler" in name.split(".")
         return untrained or is_unused_pooler or isinstance(module, StageMissingLayer)
 
-    def _find(self, name: str) -> Any:
+    def _find(self, name: str) -> BaseLayerWithLoRA | None:
         module = self._model
         for part in name.split("."):
             if isinstance(module, StageMissingLayer):
@@ -179,11 +198,11 @@ class _Fitter:
         return True
 
 
-def _require_pair(name: str, pair: Any) -> None:
+def _require_pair(name: str, pair: LoRALayerWeights, stacked: int) -> None:
     if pair.lora_a is None or pair.lora_b is None:
         raise BadAdapter(f"has only one of the two matrices of {name}. Save it again with peft.")
     a, b = pair.lora_a.shape, pair.lora_b.shape
-    if len(a) != 2 or len(b) != 2 or a[0] != pair.rank or b[1] != pair.rank:
+    if len(a) != 2 or len(b) != 2 or not a[0] == b[1] == pair.rank * stacked:
         raise BadAdapter(
             f"has matrices of {list(a)} and {list(b)} for {name}, where its adapter_config.json "
             f"gives the rank {pair.rank}. Check that the two files belong together."
@@ -201,13 +220,13 @@ def _require_finite(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _equals_table(layer: Any, weight: Any, table: torch.Tensor) -> bool:
+def _equals_table(layer: BaseLayerWithLoRA, weight: BasevLLMParameter, table: torch.Tensor) -> bool:
     """Whether this rank's rows of an embedding, a head or its bias are those of `table`."""
     packed = getattr(weight, "packed", None)
     width = (layer.embedding_dim,) if packed else tuple(weight.shape[1:])
     if table.shape != (layer.org_vocab_size, *width):
         return False
-    rounding = _QUANTIZED_ROUNDING if packed and packed.format.is_quantized else _ROUNDING
+    rounding = _QUANTIZED_ROUNDING if packed and packed.is_quantized else _ROUNDING
     first, end = layer.shard_indices.org_vocab_start_index, layer.shard_indices.org_vocab_end_index
     for rows in torch.arange(end - first).split(_ROWS_AT_ONCE):
         ours = linear.embedding(rows, packed, torch.float32) if packed else weight.data[rows]
@@ -218,7 +237,7 @@ def _equals_table(layer: Any, weight: Any, table: torch.Tensor) -> bool:
     return True
 
 
-def _whole_outputs(layer: Any) -> list[int]:
+def _whole_outputs(layer: BaseLayerWithLoRA) -> list[int]:
     """Without the copies of KV heads that ranks may hold."""
     if not hasattr(layer, "total_num_kv_heads"):
         return list(getattr(layer, "output_sizes", [layer.output_size]))

@@ -9,16 +9,17 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from vllm.lora.lora_model import LoRAModel
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.request import LoRARequest
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 from cpu_backend.errors import Refusal
+from cpu_backend.plugin.distributed.agreement import on_all_ranks
 from cpu_backend.plugin.lora.files import AdapterContents, AdapterFiles, BadAdapter
 from cpu_backend.plugin.lora.fitting import fit
-from cpu_backend.plugin.ranks.agreement import on_all_ranks
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _Entry:
 
 
 class AdapterRegistry:
-    def __init__(self, runner: Any, has_weights: Callable[[], bool]) -> None:
+    def __init__(self, runner: LoRAModelRunnerMixin, has_weights: Callable[[], bool]) -> None:
         self.versions: dict[str, LoRAModel] = {}
         """By digest. Each has an id of its own, which is all that the scheduler and steps see."""
         self._runner, self._has_weights = runner, has_weights
@@ -37,7 +38,7 @@ class AdapterRegistry:
         self._pinned: set[int] = set()
         self._in_use: set[int] = set()
         self._on_disk: set[str] = set()
-        self._stamps: dict[tuple[Any, ...], str] = {}
+        self._stamps: dict[tuple[object, ...], str] = {}
         self._numbers = itertools.count(1)
 
     def ids(self) -> set[int]:
@@ -125,7 +126,7 @@ class AdapterRegistry:
                 self._stamps = {key: kept for key, kept in self._stamps.items() if kept != digest}
 
 
-def _try_in_slot(manager: Any, adapter: LoRAModel) -> None:
+def _try_in_slot(manager: LoRAModelManager, adapter: LoRAModel) -> None:
     """Do now what a step will do, so that no fault is left to be found there."""
     manager.add_adapter(adapter)
     manager.activate_adapter(adapter.id)

@@ -1,1 +1,1 @@
-"""The model runner: one engine step is prepare, run, sample."""
+"""The model runner. A step fills the batch, runs the features and the graph, and samples."""

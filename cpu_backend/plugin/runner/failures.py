@@ -1,8 +1,7 @@
 """Requests that a step could not answer. Each fails alone, and the engine goes on."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
-import torch
 from vllm.outputs import RequestError
 from vllm.v1.outputs import ModelRunnerOutput
 
@@ -45,17 +44,3 @@ class StepOutput(ModelRunnerOutput):
                 self.pooler_output[row] = None
             self.prompt_logprobs_dict.pop(request_id, None)
             self.prompt_token_id_logprobs_dict.pop(request_id, None)
-
-
-def check_pooled(pooled: ModelRunnerOutput) -> StepOutput:
-    """The same output, in which each request whose vector is not finite has failed."""
-    output = StepOutput(**{each.name: getattr(pooled, each.name) for each in fields(pooled)})
-    vectors = zip(output.req_ids, output.pooler_output, strict=True)
-    output.fail(
-        {
-            request_id: NOT_FINITE
-            for request_id, vector in vectors
-            if vector is not None and not torch.isfinite(vector).all()
-        }
-    )
-    return output

@@ -3,7 +3,6 @@
 import argparse
 import json
 import secrets
-from typing import Any
 
 from vllm import envs
 from vllm.logger import configure_logging_from_args, init_logger
@@ -61,7 +60,7 @@ def config_flags(parser: argparse.ArgumentParser, path: str) -> list[str]:
     return words
 
 
-def _word(value: Any) -> str:
+def _word(value: object) -> str:
     return json.dumps(value) if isinstance(value, dict) else str(value)
 
 

@@ -1,0 +1,97 @@
+"""One engine that answers calls on standard input, for the comparisons with another installation.
+
+That installation's Python runs this file by its path. So it uses only vLLM's API and the worker's
+profiling calls, and takes the workloads from this checkout, whichever cpu-backend is installed.
+"""
+
+import importlib.util
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_STEPS = 100
+
+
+def _workloads() -> ModuleType:
+    path = Path(__file__).parents[1] / "cpu_backend" / "plugin" / "benchmark.py"
+    spec = importlib.util.spec_from_file_location("workloads", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules["workloads"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def time_the_worker(worker: Any) -> None:
+    """From now on, `worker.step_seconds` adds up the time in its two calls of each step."""
+
+    def timed(call: Callable[..., object], *arguments: object) -> object:
+        began = time.perf_counter()
+        result = call(*arguments)
+        worker.step_seconds += time.perf_counter() - began
+        return result
+
+    for name in ("execute_model", "sample_tokens"):
+        setattr(worker, name, partial(timed, getattr(worker, name)))
+    worker.step_seconds = 0.0
+
+
+def python_milliseconds(llm: Any, adapter: str | None) -> dict[str, float]:
+    """A decode step of one stream, less the time in replayed ops.
+
+    `worker` is our part, sampling included. `engine` adds vLLM's scheduler and detokenizer.
+    """
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    core, (worker,) = llm.llm_engine, llm.collective_rpc(lambda worker: worker)
+    params = SamplingParams(temperature=0, max_tokens=4 * _STEPS, ignore_eos=True)
+    lora = LoRARequest("adapter", 1, adapter) if adapter else None
+    name = core.add_request("one", {"prompt_token_ids": [5, 6, 7]}, params, lora_request=lora)
+    for _ in range(4):
+        core.step()
+    llm.collective_rpc("start_op_profile")
+    worker.step_seconds, began = 0.0, time.perf_counter()
+    for _ in range(_STEPS):
+        core.step()
+    seconds = {"worker": worker.step_seconds, "engine": time.perf_counter() - began}
+    (profile,) = llm.collective_rpc("stop_op_profile")
+    core.abort_request([name], internal=True)
+    core.step()
+    in_ops = sum(spent for op, spent in profile.items() if op not in ("sampling", "drafting"))
+    return {part: (spent - in_ops) / _STEPS * 1e3 for part, spent in seconds.items()}
+
+
+def vary_token_count(worker: Any) -> None:
+    """Give each step 1, 2 or 3 tokens in turn, by drafts that cost nothing to make."""
+    from vllm.v1.outputs import DraftTokenIds
+
+    counts, requests = itertools.cycle((0, 1, 2)), worker.model_runner.req_states.req_id_to_index
+
+    def draft() -> DraftTokenIds:
+        return DraftTokenIds(list(requests), [[1] * next(counts) for _ in requests])
+
+    worker.model_runner.take_draft_token_ids = draft
+
+
+def main() -> None:
+    answers, workloads = os.fdopen(os.dup(1), "w"), _workloads()
+    with workloads.open_engine(sys.argv[1], sys.argv[2:]) as engine:
+        calls: dict[str, Callable[..., object]] = {
+            "time_the_worker": lambda: engine.llm.collective_rpc(time_the_worker),
+            "run": lambda *workload: engine.run(workloads.Workload(*workload)),
+            "python_milliseconds": lambda adapter: python_milliseconds(engine.llm, adapter),
+            "vary_token_count": lambda: engine.llm.collective_rpc(vary_token_count),
+        }
+        for name, *arguments in map(json.loads, sys.stdin):
+            print(json.dumps(calls[name](*arguments)), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What a rank keeps in the store: its packed weights and its recorded graphs."""

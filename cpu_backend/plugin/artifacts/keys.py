@@ -1,0 +1,98 @@
+"""All that decides the bytes of packed weights, and the ops of a recorded step."""
+
+import cProfile
+import gc
+import hashlib
+import importlib.metadata
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from vllm.compilation.caching import compute_env_and_config_hashes
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_tp_group
+
+import cpu_backend
+from cpu_backend.kernels import library
+from cpu_backend.plugin.loader import token_head
+from cpu_backend.store import Key
+
+_PACKAGE = Path(cpu_backend.__file__).parent
+_PACKAGES = ("torch", "transformers", "vllm")
+
+
+def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]) -> Key:
+    """For a model that has been built and not yet loaded from `files`."""
+    settings, tensor, pipeline = config.model_config, get_tp_group(), get_pp_group()
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    modules = (sys.modules.get(each.__module__) for each in classes)
+    sources = [getattr(module, "__file__", None) for module in modules]
+    shapes = {name: (str(t.dtype), t.shape) for name, t in model.state_dict().items()}
+    return {
+        "kind": "weights",
+        "model": settings.model,
+        "checkpoint": checkpoint_identity(files),
+        "quantization": settings.quantization,
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "shard": [[group.rank_in_group, group.world_size] for group in (tensor, pipeline)],
+        "variant": library.variant(),
+        # The layout is whatever this library packs, so no number has to be kept up to date.
+        "layout": _hash_files([library.variant_path()]),
+        "config": _hash(
+            [settings.hf_config.to_dict(), config.load_config.model_loader_extra_config, shapes]
+        ),
+        "task": [settings.runner_type, settings.convert_type, token_head.token_ids(settings)],
+        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+        "source": _hash_files([*filter(None, sources), *_PACKAGE.rglob("*.py")]),
+    }
+
+
+def checkpoint_identity(files: Iterable[str]) -> str:
+    """Reads no file. The change time cannot be set back, so an edit in place always shows."""
+    statuses = {os.path.realpath(file): os.stat(file) for file in files}
+    return _hash(
+        {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses.items()}
+    )
+
+
+def program_key(config: VllmConfig, weights: Key, traced: Iterable[str], buffers: object) -> Key:
+    """`traced` are the source files that a step runs, and `buffers` describes the runner's."""
+    environment, configuration, *_ = compute_env_and_config_hashes(config)
+    return {
+        **weights,
+        "kind": "programs",
+        "environment": environment,
+        "engine": configuration,
+        "buffers": _hash(buffers),
+        "traced": _hash_files([*traced, library.PATH]),
+    }
+
+
+def files_run_by(step: Callable[[], object]) -> set[str]:
+    """The source files of all the Python functions that `step` calls."""
+    files: set[str] = set()
+    profiler, collecting = sys.getprofile(), gc.isenabled()
+    gc.disable()  # Finalizers are no part of the step.
+    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+    try:
+        step()
+    finally:
+        if isinstance(profiler, cProfile.Profile):  # It cannot be set as a function.
+            profiler.enable()
+        else:
+            sys.setprofile(profiler)
+        if collecting:
+            gc.enable()
+    return files
+
+
+def _hash_files(paths: Iterable[str | Path]) -> str:
+    files = (path for path in set(map(Path, paths)) if path.is_file())
+    return _hash(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files))
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()

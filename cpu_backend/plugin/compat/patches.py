@@ -1,0 +1,292 @@
+"""Every change that we make to vLLM and PyTorch, besides the stubs in cuda_stubs.py.
+
+Each has a test in tests/plugin or tests/server that fails once the patch is needless. The modules
+beside this one hold the wrappers. They import vLLM only inside functions, because the first patch
+is applied while vLLM is still importing itself.
+"""
+
+import threading
+
+from cpu_backend.plugin.compat import (
+    command_line,
+    distributed,
+    engine,
+    loading,
+    lora,
+    outputs,
+    requests,
+    server,
+)
+from cpu_backend.plugin.compat.patching import Patch, applied, around, install, instead
+from cpu_backend.plugin.distributed import loopback
+
+__all__ = ["applied", "install"]
+
+_QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
+
+# These groups are installed for good.
+
+PARSER = (
+    Patch(
+        "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args",
+        around(command_line.parse_and_check),
+        "vLLM ignores `--config=FILE`. The platform's hook sees a subcommand's parser, but "
+        "neither the command line nor the result.",
+    ),
+    Patch(
+        "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file",
+        around(command_line.read_config_file),
+        "`vllm serve` ignores every `false` in the file of --config.",
+    ),
+)
+
+ENGINE = (
+    Patch(
+        "vllm.envs:environment_variables",
+        engine.without_cpu_variables,
+        "vLLM's getters crash on VLLM_CPU_* values that we accept, such as a KV space of 0.5, and "
+        "its executor would bind the threads that we place.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs._set_default_max_num_seqs_and_batched_tokens_args",
+        around(engine.note_default_step),
+        "The default step is sized for a GPU. Platform hooks see it only once it is filled in, "
+        "when a user's choice can no longer be told from it.",
+    ),
+    Patch(
+        "vllm.v1.engine.core:EngineCoreProc._process_input_queue",
+        around(engine.take_inputs_wakefully),
+        "An idle engine waits without a time limit, and sleeps through a SIGTERM that comes just "
+        "before the wait. That is common where it shares a core with the client that stops it.",
+    ),
+    Patch(
+        "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features",
+        around(engine.allow_our_features),
+        "vLLM refuses speculation, prompt embeddings and logits processors to every runner derived "
+        "from its standalone one, and asks no platform.",
+    ),
+    Patch(
+        "vllm.config:VllmConfig.try_verify_and_update_config",
+        around(engine.keep_attention_backend),
+        "Some models' hooks choose a GPU's attention backend, before the platform's hooks can "
+        "tell that from a user's choice.",
+    ),
+    Patch(
+        "vllm.model_executor.models.config:JinaRobertaModelConfig.verify_and_update_model_config",
+        around(loading.default_to_absolute_positions),
+        "XLM-RoBERTa's hook reads a key that transformers 5 no longer writes.",
+    ),
+    Patch(
+        "vllm.model_executor.models.registry:_ModelRegistry._raise_for_unsupported",
+        around(loading.refuse_architecture),
+        "The error for an unknown architecture lists all known ones, in a line of 12 KB.",
+    ),
+    Patch(
+        "vllm.config.model:_get_and_verify_dtype",
+        around(engine.keep_pooling_in_float32),
+        "Under `--dtype auto`, vLLM narrows a pooling model to float16 whenever the platform has "
+        "that dtype at all, and the model's sums can leave its range.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        around(loading.refuse_gguf),
+        "vLLM fails on a GGUF model's missing config.json before it asks the platform anything.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_model_config",
+        around(loading.name_missing_key),
+        "A key that config.json lacks is a bare AttributeError, before the platform is asked.",
+    ),
+    Patch(
+        "vllm.config.model:get_config",
+        around(loading.keep_rope_under_overrides),
+        "--hf-overrides loses a model's rope base, and no hook sees the config before and after.",
+    ),
+    Patch(
+        "vllm.config.model:ModelConfig._apply_dict_overrides",
+        around(loading.keep_rope_under_dict_overrides),
+        "As above, for overrides that are dictionaries, which vLLM applies in another place.",
+    ),
+    Patch(
+        "vllm.config.model:checkpoint_has_lm_head",
+        around(loading.find_head_in_chosen_files),
+        "vLLM unties a head if any file in the folder has one, even a file that is not loaded.",
+    ),
+    Patch(
+        f"{_QUEUES}:MessageQueue.__init__",
+        around(distributed.make_small_queue),
+        "Each queue between processes takes up to 240 MiB of /dev/shm, and has no setting.",
+    ),
+    Patch(
+        f"{_QUEUES}:SpinCondition.__init__",
+        around(distributed.make_sleeping_reader),
+        "A queue's readers spin for a second after every message, on the cores that compute.",
+        required=False,
+    ),
+    Patch(
+        f"{_QUEUES}:MessageQueue.wait_until_ready",
+        around(distributed.unlink_when_ready),
+        "A killed writer leaves its queue's file in /dev/shm.",
+        required=False,
+    ),
+    Patch(
+        "vllm.v1.executor.uniproc_executor:Lock",
+        instead(threading.Lock),
+        "Even a lone rank gets a lock between processes, which is a file in /dev/shm.",
+        required=False,
+    ),
+    Patch(
+        "vllm.utils.system_utils:cuda_is_in_bad_fork",
+        instead(lambda: False),
+        "Once anything has asked PyTorch for a GPU, a forked engine would spawn its workers. That "
+        "costs an import, and breaks a script with no main guard.",
+    ),
+    Patch(
+        "vllm.distributed.utils:TCPStore",
+        instead(loopback.tcp_store),
+        "Replicas meet at a store whose host is loopback, but which listens on every interface.",
+    ),
+    Patch(
+        "vllm.distributed.kv_events:ZmqEventPublisher._is_bind_endpoint",
+        around(distributed.listens_on),
+        "The publisher of KV events listens on every interface or, given a host, connects to it.",
+    ),
+    Patch(
+        "vllm.config:SchedulerConfig.get_scheduler_cls",
+        around(outputs.extend_scheduler),
+        "A runner cannot fail one request without our scheduler, and `scheduler_cls` holds only "
+        "one class, which the user or the model may have named already.",
+    ),
+    Patch(
+        "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
+        around(outputs.report_errors_offline),
+        "`vllm.LLM` drops a failed request's message, and raises an AssertionError over the whole "
+        "batch if the request pools.",
+    ),
+    Patch(
+        "vllm.v1.engine.logprobs:LogprobsProcessor.update_from_output",
+        around(outputs.unpack_logprobs),
+        "vLLM expects one table for a step, so a request for all log-probabilities would slow all.",
+    ),
+    Patch(
+        "vllm.v1.engine.input_processor:InputProcessor._validate_model_input",
+        around(requests.check_prompt),
+        "vLLM accepts prompt embeddings of any width and, for a multimodal model, tokens that have "
+        "no embedding. Both end the engine. The platform's own check is not told the model.",
+    ),
+)
+
+LORA = (
+    Patch(
+        "vllm.lora.utils:_all_lora_classes",
+        lora.with_our_experts,
+        "vLLM's layer for LoRA on experts needs a GPU's kernel, and the list has no hook.",
+    ),
+    Patch(
+        "vllm.v1.engine.core:EngineCore.add_request",
+        around(lora.admit_request),
+        "vLLM knows an adapter by its id and path, though the files there may change. A scheduler "
+        "class could not bind a request to one version, since it cannot call the workers.",
+    ),
+    Patch(
+        "vllm.v1.engine.llm_engine:LLMEngine.add_request",
+        around(lora.load_on_arrival),
+        "`vllm.LLM` reads an adapter in the middle of a step, where a fault ends the engine.",
+    ),
+    Patch(
+        "vllm.v1.engine.async_llm:create_dp_lora_manager",
+        around(lora.create_early_loader),
+        "The engine's core can tell a server's client that its adapter failed, but not why.",
+    ),
+)
+
+_CHECK_FAN_OUT = (
+    "One request may ask for any number of results. Every route begins by checking the model's "
+    "name; middleware would see only the raw body, and the platform's hook one prompt at a time."
+)
+SERVER = (
+    Patch(
+        "vllm.entrypoints.serve.engine.serving:BaseServing._check_model",
+        around(server.bound_fan_out),
+        _CHECK_FAN_OUT,
+    ),
+    Patch(
+        "vllm.entrypoints.pooling.base.serving:PoolingBaseServing._check_model",
+        around(server.bound_fan_out),
+        _CHECK_FAN_OUT,
+    ),
+    Patch(
+        "vllm.v1.engine.async_llm:AsyncLLM.scale_elastic_ep",
+        instead(server.refuse_scaling),
+        "/scale_elastic_ep makes metrics for any number of engines before it finds that it cannot.",
+    ),
+    Patch(
+        "vllm.entrypoints.launchers.launcher:NoSignalServer.serve",
+        around(server.fail_with_the_engine),
+        "A server whose engine has died stops with status 0, so nothing restarts it.",
+    ),
+    Patch(
+        "vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",
+        around(server.fail_with_a_headless_engine),
+        "The same holds for --headless.",
+    ),
+)
+
+# These groups are applied within a scope.
+
+UNCOMMITTED_KV_CACHE = (
+    Patch(
+        "vllm.v1.worker.utils:_allocate_kv_cache_buffer",
+        instead(engine.allocate_uncommitted),
+        "vLLM fills the whole cache with zeros, and its CPU runner takes no other allocator.",
+    ),
+)
+
+_UNTOLD = "vLLM does not tell a tensor that a model drops on purpose from one that it cannot place."
+DECLINED_TENSORS = (
+    Patch(
+        "vllm.model_executor.models.utils:WeightsMapper.apply",
+        around(loading.note_unmapped),
+        _UNTOLD,
+    ),
+    Patch(
+        "vllm.model_executor.models.utils:AutoWeightsLoader._load_module",
+        around(loading.note_ignored),
+        _UNTOLD,
+    ),
+)
+
+PROCESS_GROUPS = (
+    Patch(
+        "torch.distributed:new_group",
+        around(distributed.share_one_connection),
+        "vLLM makes a dozen gloo groups even for one rank, and names their backend itself. Each "
+        "has a thread that wakes 100 times a second and preempts the kernels' threads.",
+    ),
+    Patch(
+        "vllm.model_executor.determinism.batch_invariant:init_batch_invariance",
+        instead(lambda: None),
+        "Under VLLM_BATCH_INVARIANT, vLLM would replace PyTorch's CPU ops by Triton kernels.",
+    ),
+)
+
+LOOPBACK_RENDEZVOUS = (
+    Patch(
+        "torch.distributed.rendezvous:TCPStore",
+        instead(loopback.tcp_store),
+        "PyTorch's store listens on every interface, even when its host is loopback.",
+    ),
+)
+
+RAY_ON_CPUS = (
+    Patch(
+        "vllm.v1.executor.ray_executor_v2:RayWorkerProc",
+        lambda _, worker_class, reserve: worker_class,
+        "The executor names its workers' class itself, and that looks for accelerators.",
+    ),
+    Patch(
+        "vllm.v1.executor.ray_executor_v2:initialize_ray_cluster",
+        lambda _, worker_class, reserve: reserve,
+        "The executor reserves one device for a rank, where a rank needs many CPUs.",
+    ),
+)

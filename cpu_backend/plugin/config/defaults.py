@@ -1,0 +1,74 @@
+"""The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
+
+from vllm import envs
+from vllm.config import VllmConfig
+
+from cpu_backend.host import settings
+from cpu_backend.kernels import native
+from cpu_backend.plugin import entry
+from cpu_backend.plugin.compat import patches
+from cpu_backend.plugin.config import plugin_config, resources, unsupported
+from cpu_backend.plugin.config.rope_context import keep_to_one_table
+from cpu_backend.plugin.distributed import executors
+from cpu_backend.plugin.runner import inductor
+from cpu_backend.plugin.server import tmpdir
+
+WORKER = "cpu_backend.plugin.worker.CPUWorker"
+_TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
+    unsupported.refuse(config)
+    transfer = config.kv_transfer_config
+    if transfer and not transfer.kv_connector_module_path:  # Only ExampleConnector gets this far.
+        transfer.kv_connector_module_path = "cpu_backend.plugin.prefix_cache.file_connector"
+        transfer.kv_load_failure_policy = "recompute"
+    keep_to_one_table(config.model_config)
+    _keep_states_in_float32(config)
+    inductor.configure(config)
+    # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
+    # plain PyTorch, unless the layers package has a kernel of ours for it.
+    config.compilation_config.custom_ops = ["none"]
+
+
+def check_and_update(config: VllmConfig) -> None:
+    config.compilation_config.cudagraph_capture_sizes = []
+    # Scheduling ahead hides host work behind a device's. Here both would want the same cores.
+    config.scheduler_config.async_scheduling = False
+    config.profiler_config.torch_profiler_dump_cuda_time_total = False
+
+    parallel = config.parallel_config
+    parallel.disable_custom_all_reduce = True
+    parallel.disable_nccl_for_dp_synchronization = True
+    if parallel.worker_cls == "auto":
+        parallel.worker_cls = WORKER
+    executors.configure(config)
+    if parallel.use_ubatching:
+        parallel.enable_dbo, parallel.ubatch_size = False, 0
+        plugin_config.write(config, overlap=True)
+
+    if config.model_config is None:  # vLLM builds an empty configuration to read its defaults.
+        return
+    if config.model_config.quantization and config.load_config.load_format in _TRACKING_FORMATS:
+        # vLLM stops looking for missing weights in a quantized model; ours has ordinary layers.
+        config.load_config.model_loader_extra_config.setdefault("enable_weights_track", True)
+    if config.lora_config:
+        patches.install(patches.LORA)
+        # This gives every model the slots that take both forms of adapters for experts.
+        config.lora_config.enable_mixed_moe_lora_format = True
+    settings.cache_size()  # Refuses a bad value before any process is started.
+    native.load()
+    resources.check(config)
+    if entry.is_command() and not executors.uses_ray(config):  # Ray's hosts lack the folder.
+        tmpdir.gather()
+
+
+def _keep_states_in_float32(config: VllmConfig) -> None:
+    """A 16-bit SSM state is rounded at each step's end, so results would depend on chunking."""
+    cache, model = config.cache_config, config.model_config
+    if model is None or not (model.is_hybrid or model.is_attention_free):
+        return
+    unchosen = cache.mamba_ssm_cache_dtype == cache.mamba_cache_dtype == "auto"
+    if unchosen or envs.VLLM_BATCH_INVARIANT:
+        cache.mamba_ssm_cache_dtype = "float32"

@@ -1,0 +1,112 @@
+"""The sizes of a model's weights, from the tensors of one that was built without them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from cpu_backend.kernels.linear import packed_bytes
+from cpu_backend.plugin.config.meta_device import MetaTensors
+from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
+from cpu_backend.plugin.quantization import methods
+from cpu_backend.plugin.quantization.scheme import Scheme
+
+_SCALE_BITS = 32
+_LARGEST_GROUP = 256
+
+
+@dataclass
+class WeightSizes:
+    """Of one rank."""
+
+    held: int = 0
+    tables: int = 0
+    """Buffers that the model computes, such as the rotary table."""
+    loading: int = 0
+    """What is held unpacked at once while the model loads."""
+    streamed: int = 0
+    """Bytes that one token reads."""
+    multiply_adds: int = 0
+    """For one token, without the output head."""
+    widest: int = 0
+    """The most values that a product reads and writes for one token."""
+
+
+def weight_sizes(model: torch.nn.Module, config: VllmConfig) -> WeightSizes:
+    settings, sizes = config.model_config, WeightSizes()
+    every = list(matrices_of(model, methods.weight_bits(settings.quantization)))
+    matrices = list({id(each.weight): each for each in reversed(every)}.values())
+    tables = [each for each in matrices if each.role is Role.TABLE]
+    heads = [each for each in every if isinstance(each.layer, ParallelLMHead)] or tables[-1:]
+    generates = settings.runner_type == "generate"
+    towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    quantized = _quantized_share(settings, matrices, model, config.parallel_config.world_size)
+    for matrix in matrices:
+        size = _packed_bytes(matrix, settings, quantized)
+        is_head = generates and any(matrix.weight is head.weight for head in heads)
+        # vLLM loads a head that a checkpoint holds though it is tied, and then drops it.
+        if not (is_head and settings.word_embeddings_untied_by_checkpoint and len(tables) > 1):
+            sizes.held += size
+        sizes.streamed += size * is_head
+        if matrix.role is not Role.TABLE and not matrix.name.startswith(towers):
+            *stacked, outputs, inputs = matrix.weight.shape
+            chosen = matrix.layer.top_k if stacked else 1
+            sizes.streamed += size * chosen // math.prod(stacked)
+            sizes.multiply_adds += chosen * outputs * inputs
+            sizes.widest = max(sizes.widest, chosen * (outputs + inputs))
+    packed = {id(each.weight) for each in matrices if each.role is not Role.ABSORBED}
+    sizes.held += sum(each.nbytes for each in model.parameters() if id(each) not in packed)
+    sizes.tables = sum(each.nbytes for each in model.buffers())
+    others = (each.weight.nbytes for each in matrices if each.role is not Role.TABLE)
+    # Tables are packed last. A tensor of the checkpoint lies beside the place that it is copied to.
+    sizes.loading = sum(each.weight.nbytes for each in tables) + 2 * max(others, default=0)
+    return sizes
+
+
+def _packed_bytes(matrix: Matrix, settings: ModelConfig, quantized: float) -> int:
+    *stacked, outputs, inputs = matrix.weight.shape
+    size = math.prod(stacked) * packed_bytes(outputs, inputs, matrix.weight.dtype, matrix.bits)
+    scheme = methods.checkpoint_scheme(settings)
+    if scheme is None or matrix.role is not Role.LAYER:
+        return size
+    repacked = matrix.weight.numel() * _bits_of(scheme) / 8
+    return round(quantized * repacked + (1 - quantized) * size)
+
+
+def _bits_of(scheme: Scheme) -> float:
+    """Of a repacked weight, with its share of a scale."""
+    largest = 128 if scheme.method == "fp8" else _LARGEST_GROUP
+    return scheme.bits + _SCALE_BITS / min([*scheme.group_sizes, largest])
+
+
+def _quantized_share(
+    settings: ModelConfig, matrices: list[Matrix], model: torch.nn.Module, ranks: int
+) -> float:
+    """How much of the layers' weights the checkpoint has quantized. Its headers tell, if any."""
+    if methods.checkpoint_scheme(settings) is None:
+        return 0.0
+    headers = get_safetensors_params_metadata(settings.model, revision=settings.revision)
+    plain = sum(
+        math.prod(each["shape"])
+        for name, each in headers.items()
+        if isinstance(each, dict)
+        and each.get("dtype") in ("BF16", "F16", "F32")
+        and "scale" not in name
+    )
+    in_layers = sum(each.weight.numel() for each in matrices if each.role is Role.LAYER)
+    elsewhere = sum(each.numel() for each in model.parameters()) - in_layers
+    return 1 - min(max(plain / ranks - elsewhere, 0) / max(in_layers, 1), 1)
+
+
+def adapter_bytes(model: torch.nn.Module, config: VllmConfig) -> int:
+    """Of the LoRA slots. This adds them to the model."""
+    if config.lora_config is None:
+        return 0
+    from cpu_backend.plugin.lora.slots import AdapterSlots
+
+    with MetaTensors() as mode:
+        AdapterSlots.on(model, config)
+    return mode.peak_bytes

@@ -1,0 +1,207 @@
+"""Packs, and if asked quantizes, each weight as soon as the checkpoint has delivered all of it.
+
+The original is freed at once, so loading needs room for the packed model and little more.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+
+import torch
+from tqdm import tqdm
+from vllm.config import LoadConfig
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.model_loader.reload.meta import CopyCounter
+from vllm.model_executor.model_loader.weight_utils import enable_tqdm
+
+from cpu_backend.errors import Refusal
+from cpu_backend.kernels import linear, pages, repack
+from cpu_backend.plugin.layers.linear import (
+    PackedEmbeddingMethod,
+    PackedLinearMethod,
+    UnpackedLinearMethod,
+)
+from cpu_backend.plugin.layers.moe import PackedMoEMethod
+from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
+from cpu_backend.plugin.quantization.scheme import CURE
+from cpu_backend.plugin.quantization.tensor import QuantizedTensor, received_by
+
+Loader = Callable[..., object]
+
+
+class Packer:
+    """Takes over the matrices of a model that has been built but not loaded."""
+
+    def __init__(self, bits: int | None, load_config: LoadConfig) -> None:
+        self._bits = bits
+        self._show_progress = bits is not None and enable_tqdm(load_config.use_tqdm_on_load)
+        self._progress: tqdm | None = None
+        self._total = 0
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        loading: dict[int, _Loading] = {}
+        for matrix in list(matrices_of(model, self._bits)):
+            if matrix.role is Role.ABSORBED:
+                continue
+            if id(matrix.weight) not in loading:
+                loading[id(matrix.weight)] = _Loading(matrix, self)
+                self._total += matrix.weight.numel()
+            own, layer = loading[id(matrix.weight)], matrix.layer
+            if matrix.role is Role.TABLE:
+                layer.quant_method = PackedEmbeddingMethod(partial(own.pack_for, layer))
+            elif isinstance(layer.quant_method, PackedMoEMethod):
+                layer.quant_method.packs.append(own.pack)
+            else:
+                layer.quant_method = PackedLinearMethod(own.pack)
+        for module in model.modules():
+            if type(vars(module).get("quant_method")) is UnquantizedLinearMethod:
+                module.quant_method = UnpackedLinearMethod()
+            elif isinstance(module, LogitsProcessor):
+                module.head_dtype = None  # Any other value makes it read the unpacked weight.
+
+    def advance(self, weights: int) -> None:
+        if not self._show_progress:
+            return
+        if self._progress is None:
+            self._progress = tqdm(
+                desc=f"Quantizing to {self._bits} bits",
+                total=self._total,
+                unit=" weights",
+                unit_scale=True,
+                # Whole lines, because vLLM prefixes each line that an engine process prints.
+                bar_format="{l_bar}{bar:20}{r_bar}\n",
+                mininterval=2,
+            )
+        self._progress.update(weights)
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+
+
+class _Loading:
+    """One weight on its way from the checkpoint to its packed form."""
+
+    def __init__(self, matrix: Matrix, packer: Packer) -> None:
+        self.weight = weight = matrix.weight
+        self._name, self._bits, self._packer = matrix.name, matrix.bits, packer
+        self._is_table = matrix.role is Role.TABLE
+        self._place = list(weight.shape)
+        if self._is_table:  # A rank holds some of its rows, and padding.
+            self._place[0] = matrix.layer.org_vocab_size
+        self._size = weight.numel()
+        self._arrived = 0
+        self._sources: list[repack.Blocks] = []
+        self._row_index: torch.Tensor | None = None
+        """Where each row's codes are, once quantized ones have arrived."""
+        weight.to_be_packed = True
+        # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
+        weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
+        load = weight.weight_loader
+        watch = self._load_table if self._is_table else self._load_and_pack
+        weight.weight_loader = wraps(load)(lambda *args, **kwargs: watch(load, *args, **kwargs))
+
+    def _load_table(self, load: Loader, *args: object, **kwargs: object) -> object:
+        """A table waits for the end of loading, when vLLM ties a head to an equal embedding."""
+        with self._naming_its_place():
+            result = load(*args, **kwargs)
+        self._arrived = self._size
+        return result
+
+    def _load_and_pack(
+        self,
+        load: Loader,
+        param: torch.Tensor,
+        loaded_weight: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        self._require_loadable(loaded_weight)
+        with self._naming_its_place(), received_by(self._receive), CopyCounter() as counter:
+            result = load(param, loaded_weight, *args, **kwargs)
+        self._arrived += counter.copied_numel
+        if self._arrived >= self._size:
+            self.pack()
+        return result
+
+    @contextmanager
+    def _naming_its_place(self) -> Iterator[None]:
+        """vLLM's loaders check shapes with bare assertions."""
+        try:
+            yield
+        except AssertionError as error:
+            raise ValueError(f"for {self._name}, which is {self._place}") from error
+
+    def pack(self) -> None:
+        if self.weight.numel() == 0:
+            return
+        # Some loaders write without going through weight_loader; then only the values can tell.
+        if self._arrived < self._size and (self._arrived or not self.weight.any()):
+            raise Refusal(
+                f"The checkpoint lacks all or part of {self._name}, so the model would give "
+                "nonsense. Check that it is complete and belongs to its config.json."
+            )
+        if self._row_index is None:
+            require_finite(self._name, self.weight)
+            self.weight.packed = linear.pack(self.weight.data, self._bits)
+        else:
+            self.weight.packed = repack.pack(self._sources, self._row_index, self.weight.data)
+            if not all(segment.format.is_quantized for segment in self.weight.packed.segments):
+                require_finite(self._name, self.weight)
+        self._free()
+
+    def pack_for(self, layer: torch.nn.Module) -> None:
+        """Pack, unless the layer has since been tied to another weight."""
+        if layer.weight is self.weight:
+            self.pack()
+        else:
+            self._free()
+
+    def _receive(self, target: torch.Tensor, source: QuantizedTensor) -> bool:
+        """Note where the codes go, if `target` is made of whole rows of this weight."""
+        weight, dim = self.weight, source.input_dim
+        inputs = weight.shape[-1]
+        is_ours = target.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr()
+        if not is_ours or target.shape != source.shape:
+            return False
+        if target.shape[dim] != inputs or target.stride(dim) != 1:
+            return False
+        offsets = torch.tensor(target.storage_offset() - weight.storage_offset())
+        for size, stride in zip(source.row_index.shape, target.stride(), strict=True):
+            offsets = offsets[..., None] + torch.arange(size) * stride
+        if (offsets % inputs).any():
+            return False
+        if self._row_index is None:
+            self._row_index = torch.full((self._size // inputs,), repack.NO_SOURCE)
+        self._row_index[offsets // inputs] = repack.renumbered(source.row_index, len(self._sources))
+        self._sources += source.sources
+        return True
+
+    def _free(self) -> None:
+        self._sources, self._row_index = [], None
+        self.weight.data = torch.empty(0, dtype=self.weight.dtype)
+        self._packer.advance(self._size)
+
+    def _require_loadable(self, part: torch.Tensor) -> None:
+        if not part.is_floating_point() or part.itemsize < 2:
+            raise Refusal(
+                f"The checkpoint stores {self._name} as {part.dtype}, so it is already quantized, "
+                f"in a way that its config.json does not state or cpu-backend cannot read. {CURE}"
+            )
+        if self.weight.numel() == 0:
+            raise Refusal(
+                f"The checkpoint holds {self._name} more than once, and it is not clear which to "
+                "use. Keep only one set of weight files in its directory."
+            )
+
+
+def require_finite(name: str, weight: torch.Tensor) -> None:
+    if weight.numel() == 0 or weight.is_meta or not weight.is_floating_point():
+        return
+    if not all(math.isfinite(extreme) for extreme in torch.aminmax(weight.detach())):
+        cure = "Download or export the checkpoint again."
+        if weight.dtype == torch.float16:
+            cure += " If it is not float16 itself, they may have overflowed: use --dtype auto."
+        raise Refusal(f"{name} holds NaN or infinite values, which spoil every result. {cure}")

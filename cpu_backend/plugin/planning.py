@@ -1,0 +1,83 @@
+"""What `cpu-backend plan MODEL` reports: a model's needs, and its speed limit on a machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from cpu_backend.errors import Refusal
+from cpu_backend.host import kv_cache
+from cpu_backend.host.kv_cache import Demand
+from cpu_backend.host.machine import Machine
+from cpu_backend.host.placement import place
+from cpu_backend.host.plan import Plan
+from cpu_backend.host.settings import read_settings
+from cpu_backend.kernels import roofline, team
+from cpu_backend.plugin import command
+
+# What a server's second process does not share with the first, which has made the same imports.
+_SECOND_PROCESS_BYTES = 192 * 2**20
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """The sizes are those of one rank."""
+
+    placement: Plan
+    demand: Demand
+    """Its working memory includes the processes themselves."""
+    request_bytes: int
+    request_tokens: int
+    cache: kv_cache.CacheSize | None
+    """None if the model does not fit."""
+    problems: tuple[str, ...]
+    decode_tokens_per_second: float | None
+
+
+def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool) -> ModelPlan:
+    """`machine` was read before this process imported vLLM. Only the one here can be timed."""
+    with command.starting(model):
+        from vllm import EngineArgs
+        from vllm.usage.usage_lib import UsageContext
+
+        from cpu_backend.plugin.config import resources
+        from cpu_backend.plugin.config.memory_plan import MemoryPlan
+
+        with resources.planning_for(machine):
+            arguments = EngineArgs(model, **command.engine_options(flags))
+            config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    needs, settings = MemoryPlan.read(config), read_settings()
+    ranks = resources.local_ranks(config.parallel_config)
+    processes = psutil.Process().memory_info().rss // ranks + _SECOND_PROCESS_BYTES
+    demand = replace(needs.demand, working=needs.demand.working + processes)
+    request = resources.cache_request(config, settings)
+    placement = place(machine, ranks, settings, kv_cache.least_memory(demand, request))
+    cache, problems = None, placement.warnings
+    try:
+        sizes = [
+            kv_cache.size_cache(r.memory, demand, request) for r in placement.ranks if r.memory
+        ]
+        cache = min(sizes, key=lambda each: each.size, default=None)
+        if cache is None:
+            raise Refusal("The size of this machine's memory is not known.")
+    except Refusal as refusal:
+        problems = (*problems, str(refusal))
+    rate = None
+    if is_here and config.model_config.runner_type == "generate":
+        # The stages of a pipeline take turns, so one stream has the cores of only one.
+        bandwidth = _bandwidth(placement, config.parallel_config.tensor_parallel_size)
+        rate = bandwidth and bandwidth / needs.streamed_bytes
+    length = config.model_config.max_model_len
+    return ModelPlan(placement, demand, needs.request_bytes, length, cache, tuple(problems), rate)
+
+
+def _bandwidth(placement: Plan, ranks: int) -> float | None:
+    """None where the measurement itself would not fit."""
+    threads = sum(len(rank.cpus) for rank in placement.ranks[:ranks])
+    room = sum(rank.memory.available for rank in placement.ranks if rank.memory)
+    if room < 2 * roofline.read_bytes(threads) + psutil.Process().memory_info().rss:
+        return None
+    torch.set_num_threads(threads)
+    team.configure([0] * threads)
+    return roofline.read_bandwidth()

@@ -1,1 +1,0 @@
-"""Checkpoints that were published quantized: GPTQ, AWQ, compressed-tensors and FP8."""

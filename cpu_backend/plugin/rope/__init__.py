@@ -1,1 +1,0 @@
-"""The configuration of rotary embeddings: its overrides, and the contexts that it can serve."""

@@ -1,0 +1,227 @@
+"""The model runner: one step for every kind of model."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.sequence import IntermediateTensors
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
+from cpu_backend.plugin.config import plugin_config
+from cpu_backend.plugin.distributed import shm
+from cpu_backend.plugin.runner import features, inductor
+from cpu_backend.plugin.runner.attn_metadata import AttentionLayout
+from cpu_backend.plugin.runner.buffers import BatchBuffers
+from cpu_backend.plugin.runner.failures import StepOutput
+from cpu_backend.plugin.runner.input_batch import InputBatch, RequestStates
+from cpu_backend.plugin.runner.model_graph import ModelGraph
+from cpu_backend.plugin.runner.ubatch import Scope, UBatchGraph
+from cpu_backend.plugin.sample.prompt_logprobs import PromptLogprobsWorker
+from cpu_backend.plugin.sample.sampler import Sampler
+from cpu_backend.plugin.spec_decode.draft_model import DraftModel
+from cpu_backend.plugin.spec_decode.proposer import Proposer
+
+# The head takes at least so many tokens at once, which keeps it compute-bound on prompt logprobs
+# and covers the drafts that pay on all but the widest matrix units.
+_LEAST_HEAD_ROWS = 64
+
+
+class CPUModelRunner(StandaloneCPUModelRunner):
+    """vLLM's base class keeps the request tables and the KV cache. Its own step is never called."""
+
+    draft_model: DraftModel | None = None
+    _proposer: Proposer | None = None
+    _scheduled: SchedulerOutput | None = None
+    """Set from a successful execute_model() until sample_tokens()."""
+    _sampled: list[list[int]] | None = None
+
+    def execute_model(
+        self, scheduled: SchedulerOutput, received: IntermediateTensors | None = None
+    ) -> ModelRunnerOutput | IntermediateTensors | None:
+        self._update_states(scheduled)
+        if not scheduled.total_num_scheduled_tokens:
+            return self.kv_connector.no_forward(scheduled)
+        batch = self.input_batch.fill(scheduled, received)
+        for feature in self.features:
+            feature.before_forward(batch, scheduled)
+        to_send = self.graph.backbone(batch.num_tokens, batch.needs_python)
+        for feature in self.features:
+            feature.after_forward(batch)
+        self._scheduled = scheduled
+        return to_send
+
+    def sample_tokens(self, grammar: GrammarOutput | None) -> StepOutput | None:
+        batch, scheduled, self._scheduled = self.input_batch, self._scheduled, None
+        if scheduled is None:
+            return None  # execute_model failed, and the engine has its error.
+        output = StepOutput(req_ids=batch.req_ids)
+        if self._samples:
+            self._sample(self._logits(batch.logits_indices), grammar, output)
+        for feature in self.features:
+            feature.after_sample(batch, scheduled, output)
+        if batch.errors:
+            output.fail(batch.errors)
+        return output
+
+    def pool(self) -> StepOutput | None:
+        return self.sample_tokens(None)
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        """The engine calls this once the step's tokens are on their way to the users."""
+        sampled, self._sampled, started = self._sampled, None, perf_counter()
+        if self._proposer is None or sampled is None:
+            return None
+        drafts = self._proposer.propose(sampled)
+        self._seconds["drafting"] += perf_counter() - started
+        return drafts
+
+    def _update_states(self, scheduled: SchedulerOutput) -> None:
+        self.input_batch.errors.clear()
+        if scheduled.finished_req_ids or scheduled.preempted_req_ids:
+            self.finish_requests(scheduled)
+        if scheduled.scheduled_new_reqs:
+            self.add_requests(scheduled)
+        cached = scheduled.scheduled_cached_reqs
+        changes_blocks = scheduled.new_block_ids_to_zero or scheduled.kv_cache_block_copies
+        if changes_blocks or any(cached.new_block_ids):
+            self.update_requests(scheduled)
+        else:  # Most decode steps. vLLM's method calls NumPy, which is slow with cold caches.
+            self.input_batch.set_num_computed(cached.req_ids, cached.num_computed_tokens)
+        for feature in self.features:
+            feature.update_states(self.input_batch, scheduled)
+
+    def _logits(self, indices: Sequence[int]) -> torch.Tensor:
+        """Of these tokens of the batch. The result is valid until the next call."""
+        limit = self.graph.max_logits
+        if len(indices) > limit:
+            starts = range(0, len(indices), limit)
+            return torch.cat([self._logits(indices[i : i + limit]).clone() for i in starts])
+        for feature in self.features:
+            feature.before_head(indices)
+        return self.graph.head(indices)
+
+    def _sample(
+        self, logits: torch.Tensor, grammar: GrammarOutput | None, output: StepOutput
+    ) -> None:
+        started = perf_counter()
+        self.sampler(logits, grammar, output)
+        self._seconds["sampling"] += perf_counter() - started
+        if self.prompt_logprobs_worker.prompts:
+            self.prompt_logprobs_worker(output)
+        self._sampled = output.sampled_token_ids
+
+    # What follows runs at start-up and at shutdown.
+
+    def __init__(self, config: VllmConfig, divided_cores: Scope) -> None:
+        super().__init__(config, torch.device("cpu"))
+        self.req_states = RequestStates(
+            self.max_num_reqs, self.max_model_len, self.max_num_tokens, self.vocab_size
+        )
+        self._divided_cores = divided_cores
+        self._samples = self.is_last_pp_rank and not self.is_pooling_model
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        # The ranks of one replica must draw alike, and replicas must not. It outlasts a reload.
+        seed, tensor_ranks = config.model_config.seed, get_tp_group()
+        if tensor_ranks.world_size > 1:
+            seed = shm.from_everyone(seed, tensor_ranks.cpu_group)[0]
+        self._seeds = random.Random(f"{seed}/{config.parallel_config.data_parallel_index}")
+
+    def load_lora_model(
+        self, model: SupportsLoRA, config: VllmConfig, device: torch.device
+    ) -> torch.nn.Module:
+        from cpu_backend.plugin.lora.slots import AdapterSlots
+
+        self.lora_manager = AdapterSlots.on(model, config)
+        return model
+
+    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, **options: object) -> None:
+        super().initialize_kv_cache(kv_cache_config, **options)
+        config, tables = self.vllm_config, self.block_tables
+        max_logits = max(self.max_num_reqs, _LEAST_HEAD_ROWS)
+        widths = [table.shape[1] for table in tables.block_tables]
+        buffers = BatchBuffers.allocate(self.max_num_tokens, self.max_num_reqs, max_logits, widths)
+        self.input_batch = batch = InputBatch(self.req_states, tables, buffers)
+        layout = AttentionLayout(config, self.model_state, self.kv_cache_config, self.attn_groups)
+        self.graph: ModelGraph
+        if plugin_config.read(config).overlap:
+            self.graph = UBatchGraph(self.model, layout, batch, self._divided_cores)
+        else:
+            metadata = layout.static_metadata(buffers)
+            self.graph = ModelGraph(self.model, config, buffers, metadata, self._samples)
+        self.features = list(self._features(layout))
+        # The base class tells these two of each request that comes and goes.
+        self.sampler = Sampler(config, batch, self._seeds)
+        self.prompt_logprobs_worker = PromptLogprobsWorker(config, batch, self._logits)
+
+    def _features(self, layout: AttentionLayout) -> Iterator[features.Feature]:
+        """What this model and configuration add to the step, in the order in which it must run."""
+        graph, state, batch = self.graph, self.model_state, self.input_batch
+        lora = features.LoRA(self.lora_manager, self.lora_state) if self.lora_config else None
+        if lora is not None:
+            yield lora
+        if layout.rearranging_backend() or self.vllm_config.kv_transfer_config:
+            yield features.BuiltMetadata(graph, layout)
+        if layout.cross_attention_layers():
+            yield features.EncoderDecoder(graph, layout)
+        elif self.encoder_cache is not None:
+            yield features.Media(graph, layout)
+        if self.model_config.enable_prompt_embeds and self.is_first_pp_rank:
+            yield features.PromptEmbeds(graph)
+        if getattr(state, "rope_state", None) is not None:
+            yield features.MRoPE(graph, state, batch)
+        if features.TokenTypes.is_needed(graph, state):
+            yield features.TokenTypes(graph, state)
+        if self.pp_handler is not None:
+            yield features.Pipeline(graph, self.pp_handler, self.intermediate_tensors)
+        if self.pooling_runner is not None:
+            yield features.Pooling(graph, self.pooling_runner, lora)
+        if self.is_pooling_model or envs.VLLM_ALLOW_LONG_MAX_MODEL_LEN:
+            yield features.PositionTable(graph, batch)
+        if self.vllm_config.kv_transfer_config:
+            yield features.KVTransfer(graph, self.kv_connector)
+
+    @torch.inference_mode()
+    def warm_up(self, artifacts: GraphArtifacts | None) -> None:
+        """Try each part of the step, so that what cannot run fails now, and record the graph."""
+        config = self.vllm_config
+        self.graph.warm_up()
+        for feature in self.features:
+            feature.warm_up()
+        if not self.model_config.enforce_eager and not inductor.wanted(config):
+            self.graph.record(artifacts)
+        if config.speculative_config:
+            if self.draft_model is not None:
+                self.draft_model.warm_up(
+                    self.input_batch, self.sampler, self.block_tables, self.kv_cache_config
+                )
+            self._proposer = Proposer(self.graph, self.input_batch, self.sampler, self.draft_model)
+
+    def forget_recording(self) -> None:
+        """Steps run eagerly, and without drafts, until the next warm-up."""
+        self.graph.forget_recording()
+        self._proposer = None
+
+    def start_op_profile(self) -> None:
+        self._seconds.clear()
+        self.graph.start_profile()
+
+    def stop_op_profile(self) -> dict[str, float]:
+        """Seconds since start_op_profile() in each replayed op, and in what is not replayed."""
+        return {**self.graph.stop_profile(), **self._seconds}
+
+    def shutdown(self) -> None:
+        if hasattr(self, "graph"):  # These hold the weights and the KV cache.
+            self.forget_recording()
+            del self.graph
+        self.features, self.draft_model = [], None
+        super().shutdown()

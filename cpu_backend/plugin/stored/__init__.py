@@ -1,1 +1,0 @@
-"""What a rank keeps in the store: its packed weights, and its recorded steps."""
