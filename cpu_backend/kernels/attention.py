@@ -76,6 +76,7 @@ def encoder_attention(
     buckets: torch.Tensor | None = None,
     by_query: torch.Tensor | None = None,
     by_key: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     """Attends in both directions within each of the sequences that the int32 `starts` delimits.
 
@@ -87,5 +88,5 @@ def encoder_attention(
     it is scaled.
     """
     tensors = (out, *map(with_unit_stride, (query, key, value)), starts)
-    biases = (alibi, buckets, by_query, by_key)
+    biases = (alibi, buckets, by_query, by_key, sinks)
     native.launch(Op("encoder_attention", (*tensors, *biases), (window,), (scale, soft_cap)))

@@ -8,7 +8,7 @@
 namespace cb {
 namespace {
 
-enum { kOut, kQuery, kKey, kValue, kStarts, kSlopes, kBuckets, kByQuery, kByKey };
+enum { kOut, kQuery, kKey, kValue, kStarts, kSlopes, kBuckets, kByQuery, kByKey, kSinks };
 
 struct Sequence {
   int64_t first_token, tokens, first_block, first_tile;
@@ -83,9 +83,13 @@ void attend(const Op& op, Team& team, const KvCache<float>& cache, const int32_t
   }
   tile.attend(blocks + sequence.first_block, kv_head, first_key(first),
               last_key(first + rows - 1) + 1, bias);
-  for (int64_t r = 0; r < rows; ++r)
-    write_scaled(out.dtype, line(out, first + r), out.width(), tile.sum(r),
-                 1 / tile.softmax(r).total);
+  const Tensor& sinks = op.tensors[kSinks];
+  for (int64_t r = 0; r < rows; ++r) {
+    auto softmax = tile.softmax(r);
+    if (sinks.present())
+      softmax.total += std::exp(sinks.as<float>()[head_of(first + r)] - softmax.peak);
+    write_scaled(out.dtype, line(out, first + r), out.width(), tile.sum(r), 1 / softmax.total);
+  }
 }
 
 void run(const Op& op, Team& team) {
@@ -143,6 +147,7 @@ void check(Op& op) {
   check_head_sizes(op, key.width(), value.width());
   op.need_lines(kStarts, "starts", only(Dtype::i32), 1);
   op.allow_vector(kSlopes, "alibi", only(Dtype::f32), query.shape[1]);
+  op.allow_vector(kSinks, "sinks", only(Dtype::f32), query.shape[1]);
   for (int table : {kByQuery, kByKey}) {
     if (!op.tensors[table].present()) continue;
     op.require(same_lines(op.need_lines(table, "a bias", only(Dtype::f32), 3), query),

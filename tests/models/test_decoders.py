@@ -105,7 +105,10 @@ def test_sparse_attention_is_refused_by_name(tmp_path):
         "ApertusForCausalLM",
         "Gemma4ForConditionalGeneration",
         "Gemma4ForConditionalGeneration:experts",
+        "Gemma3nForCausalLM",
+        "LagunaForCausalLM",
         "Llama4ForCausalLM",
+        "LongcatFlashForCausalLM",
         "NemotronHForCausalLM",
         "OlmoHybridForCausalLM",
         "Qwen3_5ForConditionalGeneration",
@@ -116,6 +119,44 @@ def test_current_families_match_and_are_replayed_with_one_request_at_a_time(tmp_
     with engine(case.folder, **case.options() | {"max_num_seqs": 1}) as llm:
         assert small.native_share(llm) > 0.7
         assert max(case.errors(llm)) < small.TOLERANCE
+
+
+def test_a_heads_bias_is_added(tmp_path):
+    case = Case("PhiMoEForCausalLM", tmp_path)
+    with engine(case.folder, **case.options()) as llm:
+        assert max(case.errors(llm)) < small.TOLERANCE
+
+
+def test_a_missing_bias_is_refused(tmp_path):
+    model = small.small_model(tmp_path, "qwen3")
+    options = small.OPTIONS | {"hf_overrides": {"attention_bias": True}}
+    with pytest.raises(Refusal, match=r"lacks all or part of .*\.bias"), engine(model, **options):
+        pass
+
+
+def test_transformers_definition_serves_where_vllms_cannot_be_built(tmp_path):
+    case = Case("Molmo2ForConditionalGeneration", tmp_path)
+    with engine(case.folder, **case.options()) as llm:
+        assert llm.llm_engine.model_config.using_transformers_backend()
+        assert max(case.errors(llm)) < small.TOLERANCE
+    with (
+        pytest.raises(Refusal, match=r"needs the key vit_config.*Remove --model-impl"),
+        engine(case.folder, **case.options(), model_impl="vllm"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("ZayaForCausalLM", "convolutions"), ("MiniMaxM3SparseForConditionalGeneration", "experts")],
+)
+def test_what_transformers_definition_would_get_wrong_is_refused(tmp_path, name, part):
+    case = Case(name, tmp_path)
+    with (
+        pytest.raises(Refusal, match=f"would be wrong in its {part}"),
+        engine(case.folder, **case.options(), model_impl="transformers"),
+    ):
+        pass
 
 
 def test_the_sweep_fails_on_any_change_for_the_worse():

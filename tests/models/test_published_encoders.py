@@ -69,6 +69,11 @@ def test_our_own_models_match_on_two_ranks(tmp_path, name):
     assert worst_error(Case(name, tmp_path), tensor_parallel_size=2) < small.TOLERANCE
 
 
+def test_an_encoder_with_attention_sinks(tmp_path):
+    case = Case("OpenAIPrivacyFilterForTokenClassification", tmp_path)
+    assert worst_error(case) < small.TOLERANCE
+
+
 def test_xlm_roberta_with_zero_token_types_and_no_position_embedding_type(tmp_path):
     case = Case("XLMRobertaModel", tmp_path)
     case.reference.embeddings.token_type_embeddings.weight.data.zero_()

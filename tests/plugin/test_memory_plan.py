@@ -162,6 +162,13 @@ def test_an_encoder_needs_no_cache(tmp_path, monkeypatch):
     assert MemoryPlan.read(configure(tmp_path)).demand.all_requests == 0
 
 
+def test_the_step_follows_a_context_that_the_models_hook_has_shortened(tmp_path):
+    only_config(tmp_path, "EmbeddingGemma2Model", {})
+    config = configure(tmp_path, language_model_only=True)
+    assert config.model_config.hf_text_config.max_position_embeddings > 100_000
+    assert config.scheduler_config.max_num_batched_tokens == config.model_config.max_model_len
+
+
 def test_adapter_slots_are_refused_before_they_are_allocated(tmp_path):
     AutoConfig.for_model("qwen3", **dense(2, 512, 1024, 4, 4, 512, 512)).save_pretrained(tmp_path)
     options = {"enable_lora": True, "max_lora_rank": 512, "dtype": "bfloat16"}

@@ -52,7 +52,6 @@ class Case:
         self.reference.save_pretrained(folder)
         self.reference.config.architectures = [self.architecture]
         self.reference.config.save_pretrained(folder)
-        published.rename_tensors(kind.config_class.model_type, folder / "model.safetensors")
 
     @torch.no_grad()
     def _sharpen(self):
@@ -65,6 +64,15 @@ class Case:
                 tensor += torch.randn_like(tensor) * (
                     0.3 if "norm" in name.lower() else min(noise, 0.08)
                 )
+        # These layers' attention would be so sharp that float32 itself is off by 0.002.
+        for layer in self.reference.modules():
+            if getattr(layer, "scaling", None) == 1 and hasattr(layer, "q_norm"):
+                layer.q_norm.weight *= layer.head_dim**-0.25
+            if hasattr(layer, "sqk"):
+                layer.sqk *= 0.25
+        if self.reference.config.model_type in published.UNIT_EMBEDDINGS:
+            table = self.reference.get_input_embeddings().weight
+            table /= table.norm(dim=1, keepdim=True)
         if self.task:
             self.pooled(self._ended(PROMPTS[1]))
             return

@@ -22,7 +22,8 @@ class Media:
 
 def tokenizer_for(marks):
     """One token for each byte."""
-    words = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    first, *rest = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [first, "<s>", "</s>", "<pad>", *rest]  # vLLM's CLIP wants a plain token as id 0.
     tokenizer = Tokenizer(models.BPE({word: row for row, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -43,9 +44,16 @@ def build(model_type, media):
     return processor, {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in keys.items()}
 
 
+_MARKS = {
+    "aria": {"image_token": "<|img|>"},
+    "qianfan_ocr": {f"{name}_token": f"<{name}>" for name in ("start_image", "end_image")}
+    | {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"},
+}
+
+
 def save_defaults(config_class, folder):
     """For a sweep with text alone. vLLM may still ask a processor for its sizes."""
-    tokenizer_for({}).save_pretrained(folder)
+    tokenizer_for(_MARKS.get(config_class.model_type, {})).save_pretrained(folder)
     for mapping in (transformers.IMAGE_PROCESSOR_MAPPING, transformers.FEATURE_EXTRACTOR_MAPPING):
         if config_class in mapping:
             kind = mapping[config_class]
@@ -81,7 +89,7 @@ _IDEFICS = {
         "end_of_utterance_token": "<end_of_utterance>",
     },
     "settings": {"image_seq_len": 4},
-    "config": {"scale_factor": 2, "pad_token_id": 0, **_SMALL_TOWER},
+    "config": {"scale_factor": 2, "pad_token_id": 3, **_SMALL_TOWER},
 }
 _TILES = {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}}
 _GEMMA4 = Media(

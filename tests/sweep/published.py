@@ -1,8 +1,5 @@
 """What published config.json files have, and transformers' defaults do not, at a small size."""
 
-import re
-
-from safetensors.torch import load_file, save_file
 from transformers import Gemma4UnifiedVisionConfig
 
 
@@ -95,12 +92,17 @@ PUBLISHED = {
         "n_layer": 2,
     },
     "qwen2_audio": _OWN_HEAD,
+    "qwen3_asr_encoder": {"conv_chunksize": 500},
+    "qwen3_omni_moe_vision_encoder": _QWEN3_VISION
+    | {"image_size": 128, "apply_vit_abs_pos_embed": True},
     "qwen4_exp_text": _QWEN4,
     "qwen4_moe_text": _QWEN4,
     "step3p5": {"sliding_window": 40},
     "moss_transcribe_diarize_audio": {"scale_embedding": False},
     "cohere": {"logit_scale": 0.5},
     "cohere2": {"logit_scale": 0.5},
+    # transformers' vision model ignores this key, and vLLM's does not.
+    "cohere2_vision": {"text_config": {"logit_scale": 1.0}},
     "deberta": _DEBERTA | {"max_relative_positions": 100},
     "deberta-v2": _DEBERTA
     | {"position_buckets": 32, "share_att_key": True, "norm_rel_ebd": "layer_norm"},
@@ -125,7 +127,8 @@ PUBLISHED = {
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"},
     "granitemoeshared": _GRANITE | {"shared_intermediate_size": 96},
     "jamba": {"num_hidden_layers": 3, "attn_layer_period": 3, "attn_layer_offset": 1},
-    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+    | dict.fromkeys(("conv_dim", "block_dim"), 320),
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama": _LLAMA3 | _GROUPED,
     "mamba": {"intermediate_size": 256},
@@ -134,6 +137,7 @@ PUBLISHED = {
     "nemotron_h": {"mamba_num_heads": 8, "n_groups": 2},
     "opt": {"word_embed_proj_dim": 128},
     "phi3": {"partial_rotary_factor": 0.75, "tie_word_embeddings": True} | _GROUPED,
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen2": {"tie_word_embeddings": True} | _GROUPED,
     "qwen2_5_vl_text": _sections(16, 24, 24),
     "qwen2_5_vl_vision": {"fullatt_block_indexes": [1], "window_size": 56},
@@ -143,7 +147,8 @@ PUBLISHED = {
     "qwen3_5_moe_text": _QWEN3_5_TEXT,
     "qwen3_5_text": _QWEN3_5_TEXT,
     "qwen3_moe": {"head_dim": 128, "norm_topk_prob": True},
-    "qwen3_vl_moe_text": _QWEN3_VL_TEXT | {"norm_topk_prob": True},
+    "qwen3_vl_moe_text": _QWEN3_VL_TEXT
+    | {"norm_topk_prob": True, "num_experts": 8, "tie_word_embeddings": False},
     "qwen3_vl_moe_vision": _QWEN3_VISION,
     "qwen3_vl_text": _QWEN3_VL_TEXT,
     "qwen3_vl_vision": _QWEN3_VISION,
@@ -180,17 +185,5 @@ VLLM_OVERRIDES = {
     "Cohere2VisionForConditionalGeneration": {"text_config": {"sliding_window": 39}},
 }
 
-_TOWER = {r"^vision_tower\.": "vision_tower.vision_model."}
-_TENSOR_NAMES = {
-    **dict.fromkeys(("gemma3", "llava", "llava_next"), _TOWER),
-    "gte": {r"^gte\.": "new."},
-    "olmo_hybrid": {"attention_layer_norm": "input_layernorm"}
-    | {"feedforward_layer_norm": "post_attention_layernorm"},
-    **dict.fromkeys(("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), {"^": "thinker."}),
-}
-
-
-def rename_tensors(model_type, file):
-    """transformers saves these models, if it made them itself, under names that vLLM lacks."""
-    for pattern, name in _TENSOR_NAMES.get(model_type, {}).items():
-        save_file({re.sub(pattern, name, k): v.clone() for k, v in load_file(file).items()}, file)
+UNIT_EMBEDDINGS = ("dory",)
+"""Training keeps the rows of their embeddings at length 1, and vLLM relies on that."""

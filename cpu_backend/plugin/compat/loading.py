@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from cpu_backend.errors import Refusal
+from cpu_backend.errors import Refusal, Unbuildable
 from cpu_backend.plugin.compat.patching import Original
 from cpu_backend.plugin.quantization import scheme
 
@@ -34,11 +35,42 @@ def refuse_gguf(
     return configure(args, *more, **kwargs)
 
 
-def name_missing_key(configure: Original, args: EngineArgs) -> ModelConfig:
+def fall_back_to_transformers(
+    configure: Original, args: EngineArgs, *more: object, **kwargs: object
+) -> VllmConfig:
+    """The sweep covers each model that can get here, but for those with code of their own."""
+    from vllm.logger import init_logger
+
+    spare = copy.copy(args)
+    try:
+        return configure(args, *more, **kwargs)
+    except Unbuildable as refusal:
+        if args.model_impl != "auto" or args.trust_remote_code:
+            raise
+        spare.model_impl = "transformers"
+        try:
+            config = configure(spare, *more, **kwargs)
+        except Exception as error:
+            raise refusal from error
+        init_logger(f"vllm.{__name__}").info(
+            "vLLM's definition of %s cannot be built here, so transformers' is used.",
+            config.model_config.architectures[0],
+        )
+        return config
+
+
+def explain_model_config(configure: Original, args: EngineArgs) -> ModelConfig:
     from transformers import PreTrainedConfig
 
     try:
         return configure(args)
+    except ValidationError as error:
+        if "does not support `--runner generate`" not in str(error) or args.runner != "auto":
+            raise
+        raise Refusal(
+            f"{args.model} cannot run on cpu-backend. vLLM defines its architecture only for GPUs. "
+            "Choose another model."
+        ) from error
     except AttributeError as error:
         if not isinstance(error.obj, PreTrainedConfig):
             raise
@@ -66,9 +98,11 @@ def refuse_architecture(explain: Original, registry: object, architectures: list
         elif "failed to be inspected" in reason:
             reason = (
                 "vLLM's code for it cannot be imported here, most often for want of a GPU's "
-                "library, which the log above names. Try --model-impl transformers."
+                "library, which the log above names. Choose another model."
             )
-        raise Refusal(f"{', '.join(architectures)} cannot run on cpu-backend. {reason}") from None
+        raise Unbuildable(
+            f"{', '.join(architectures)} cannot run on cpu-backend. {reason}"
+        ) from None
 
 
 def keep_rope_under_overrides(

@@ -93,9 +93,16 @@ ENGINE = (
         "vLLM fails on a GGUF model's missing config.json before it asks the platform anything.",
     ),
     Patch(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        around(loading.fall_back_to_transformers),
+        "vLLM turns to transformers' definition of a model only if it has none of its own, even if "
+        "its own needs a GPU, or keys that transformers does not save.",
+    ),
+    Patch(
         "vllm.engine.arg_utils:EngineArgs.create_model_config",
-        around(loading.name_missing_key),
-        "A key that config.json lacks is a bare AttributeError, before the platform is asked.",
+        around(loading.explain_model_config),
+        "Before the platform is asked, a key that config.json lacks is a bare AttributeError, and "
+        "a model that only GPUs have is blamed on --runner.",
     ),
     Patch(
         "vllm.config.model:get_config",

@@ -19,6 +19,8 @@ from cpu_backend.plugin.config.draft import draft_config, has_draft_model
 from cpu_backend.plugin.config.rope_context import require_positions
 from cpu_backend.plugin.config.weight_sizes import WeightSizes, adapter_bytes, weight_sizes
 
+_LONGEST_DEFAULT_STEP = 8192
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -127,8 +129,12 @@ def _step_tokens(config: VllmConfig, stages: list[WeightSizes], flops: float) ->
     scheduler, parallel = config.scheduler_config, config.parallel_config
     noted = plugin_config.read(config)
     whole_items = config.model_config.is_mm_prefix_lm or scheduler.disable_chunked_mm_input
-    if noted.least_step is None or whole_items or not scheduler.enable_chunked_prefill:
+    if noted.least_step is None or whole_items:
         return scheduler.max_num_batched_tokens
+    if not scheduler.enable_chunked_prefill:
+        # A model's hook may have shortened the context since vLLM sized the step for it.
+        longest = max(config.model_config.max_model_len, _LONGEST_DEFAULT_STEP)
+        return min(scheduler.max_num_batched_tokens, longest)
     multiply_adds = sum(each.multiply_adds for each in stages) * parallel.tensor_parallel_size
     # With overlap, a shorter step would never be split.
     threshold = parallel.dbo_prefill_token_threshold if noted.overlap else 0

@@ -15,6 +15,8 @@ from cpu_backend.plugin.runner import inductor
 
 # The others register GPU memory, or look inside the pages of the cache.
 _FILE_CONNECTORS = ("ExampleConnector",)
+# Its indexer fails to be built before any attention layer is, and transformers' would be ignored.
+_SPARSE_ATTENTION_KEYS = ("index_topk", "indexer_budget")
 _DEVICE_LOAD_FORMATS = (
     "fastsafetensors",
     "instanttensor",
@@ -51,6 +53,11 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
         yield (
             f"{model.model} ({model.architecture}) is a diffusion model, which cpu-backend cannot "
             "run. Choose another model."
+        )
+    if any(getattr(model.hf_text_config, key, None) for key in _SPARSE_ATTENTION_KEYS):
+        yield (
+            "This model uses sparse attention, which cpu-backend has no kernel for. "
+            "Choose another model."
         )
     repacks = model.quantization == methods.Repacked.name
     if repacks and not methods.checkpoint_scheme(model):

@@ -102,8 +102,6 @@ class PagedAttention(AttentionImpl):
             raise _refusal(f"attention with {', '.join(unknown)}")
         self._encodes = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._crosses = attn_type == AttentionType.ENCODER_DECODER
-        if self._encodes and sinks is not None:
-            raise _refusal("an encoder with attention sinks")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -140,11 +138,14 @@ class PagedAttention(AttentionImpl):
         if self._encodes:
             assert key is not None and value is not None
             options = (self.scale, self._window, self._soft_cap, self._alibi)
+            starts = attn_metadata.query_start_loc
             attention.encoder_attention(
-                output, query, key, value, attn_metadata.query_start_loc, *options
+                output, query, key, value, starts, *options, sinks=self._sinks
             )
             return output
         if self._owns_cache and key is not None:
+            if not self._crosses and len(key) != len(query):
+                raise ValueError("its keys have more heads than vLLM's cache was made for")
             slots = attn_metadata.slot_mapping[: key.shape[0]]
             attention.write_kv(key, value, kv_cache, slots, self._code)
         ahead = attn_metadata.ahead

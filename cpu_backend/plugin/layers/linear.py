@@ -60,6 +60,8 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if bias is None:  # Some of vLLM's models, such as Phi-MoE, load one and do not pass it.
+            bias = getattr(layer, "bias", None)
         # Logits stay in float32: bfloat16 would round one of 20 to the nearest eighth.
         return linear.linear(x, packed_weight(layer), bias, out_dtype=torch.float32)
 

@@ -1,6 +1,6 @@
 """Mixtures of experts on our kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 import torch
@@ -8,13 +8,16 @@ from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear, moe, pointwise
 
+Weights = Iterable[tuple[str, torch.Tensor]]
 Activation = Callable[[torch.Tensor], torch.Tensor]
 Adapters = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor], None]
 """Given "w13" or "w2", that product's result, its input and the experts, adds LoRA's part."""
@@ -69,15 +72,32 @@ def adapt(module: torch.nn.Module) -> None:
     """Choose the experts' activation, and refuse what has no kernel."""
     if isinstance(module, RoutedExperts) and isinstance(module.quant_method, PackedMoEMethod):
         module.quant_method._activate = _activation(module)
+        module.load_weights = partial(_load_with_bias, module, module.load_weights)
     router: CPURouter = getattr(module, "router", None)
     is_standard = type(router) is CPURouter and not _is_custom(router)
     if is_standard and router.scoring_func not in ("softmax", "sigmoid"):
         raise _refusal(f"{router.scoring_func} scores")
+    if isinstance(router, ZeroExpertRouter) and router.zero_expert_type != "identity":
+        raise _refusal(f"zero-computation experts of the type {router.zero_expert_type}")
+
+
+def _load_with_bias(
+    layer: RoutedExperts, load: Callable[[Weights], Iterable[str]], weights: Weights
+) -> Iterator[str]:
+    """vLLM drops a router's bias that a checkpoint keeps among the experts, as Laguna's does."""
+    for name, tensor in weights:
+        if name == "e_score_correction_bias" and layer.e_score_correction_bias is not None:
+            default_weight_loader(layer.e_score_correction_bias, tensor)
+            yield name
+        else:
+            yield from load([(name, tensor)])
 
 
 def bind(module: torch.nn.Module) -> None:
     """Move a layer's router to our kernel. Most routing functions of models stay in PyTorch."""
     router: CPURouter = getattr(module, "router", None)
+    if isinstance(router, ZeroExpertRouter):
+        router._compute_routing = partial(_route_past_experts, router)
     if type(router) is not CPURouter:
         return
     owner = getattr(router.custom_routing_function, "__self__", None)
@@ -103,6 +123,24 @@ def _route_and_scale(
     """The softmax of the best experts, times a learned scale for each."""
     weights, ids = moe.route(logits, count, renormalize=True)
     return weights * scales.index_select(0, ids.flatten()).view(ids.shape), ids
+
+
+def _route_past_experts(
+    router: ZeroExpertRouter, hidden: torch.Tensor, logits: torch.Tensor, *_: object, **__: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Choices past the last real expert pass their input on, and vLLM adds that to the result."""
+    weights, ids = moe.route(
+        logits,
+        router.top_k,
+        router.renormalize,
+        sigmoid=router.scoring_func == "sigmoid",
+        bias=router.e_score_correction_bias,
+        scale=float(router.routed_scaling_factor),
+    )
+    is_real = ids < router.num_logical_experts
+    passed = (weights * ~is_real).sum(-1, keepdim=True)
+    router._zero_expert_output = (hidden * passed).to(hidden.dtype)
+    return weights * is_real, ids * is_real
 
 
 def _route(

@@ -14,7 +14,7 @@ from vllm.model_executor.models.interfaces_base import VllmModel
 
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin.compat import patches
-from cpu_backend.plugin.loader import needless, token_head
+from cpu_backend.plugin.loader import needless, resaved, token_head
 from cpu_backend.plugin.loader.file_pages import FilePages
 from cpu_backend.plugin.loader.read_counter import ReadCounter
 from cpu_backend.plugin.quantization import readers
@@ -44,6 +44,8 @@ class Ledger:
         def load_weights(weights: Weights) -> object:
             if not getattr(model, "secondary_weights", None):  # Those may replace the first.
                 weights = _each_once(weights)
+            if not config.using_transformers_backend():
+                weights = resaved.as_published(model, config.hf_config, weights)
             if scheme is not None:
                 # Only the name tells that vLLM's GPT-2 transposes its matrices as it loads them.
                 conv1d = config.hf_config.model_type == "gpt2"

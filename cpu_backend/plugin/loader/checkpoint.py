@@ -1,5 +1,6 @@
 """Reads an ordinary checkpoint. vLLM opens the files, and we choose them as transformers does."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +33,10 @@ class CheckpointLoader(DefaultModelLoader):
             named = dict(model.named_parameters(remove_duplicate=False))
             filled = {id(named[name]) for name in named.keys() & loaded}
             loaded |= {name for name, each in named.items() if id(each) in filled}
-        super().track_weights_loading(model, loaded, *args, **kwargs)
+        try:
+            super().track_weights_loading(model, loaded, *args, **kwargs)
+        except ValueError as error:  # It lists every missing tensor, in one line.
+            raise files.missing(min(re.findall(r"'(.*?)'", str(error)))) from error
 
     def _prepare_weights(
         self,
@@ -45,6 +49,10 @@ class CheckpointLoader(DefaultModelLoader):
         """The folder, its weight files, whether those are safetensors, and their index's name."""
         find = partial(super()._prepare_weights, name, subfolder, revision, fall_back_to_pt)
         load_format = self.load_config.load_format
+        if allow_patterns_overrides and files.standard_files(Path(name)):
+            # transformers saves no folder for each part, whatever the published model has.
+            patterns = [each for each in allow_patterns_overrides if any(Path(name).glob(each))]
+            allow_patterns_overrides = patterns or None
         if allow_patterns_overrides or subfolder or load_format not in files.LOAD_FORMATS:
             return find(allow_patterns_overrides)
         if name != self.model_config.model:

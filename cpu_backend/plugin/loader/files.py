@@ -127,3 +127,10 @@ def _samples(files: list[Path]) -> Iterator[tuple[str, object, torch.Tensor]]:
                 plain = matrix.get_dtype() in ("F32", "F16", "BF16") and name.endswith(".weight")
                 if plain and len(shape) == 2 and all(shape):
                     yield name, shape, matrix[0][:_SAMPLE].float()
+
+
+def missing(name: str) -> Refusal:
+    return Refusal(
+        f"The checkpoint lacks all or part of {name}, so the model would give nonsense. Check that "
+        "it is complete and belongs to its config.json."
+    )

@@ -14,7 +14,7 @@ from vllm.config import LoadConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.reload.meta import CopyCounter
-from vllm.model_executor.model_loader.weight_utils import enable_tqdm
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader, enable_tqdm
 
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import linear, pages, repack
@@ -24,6 +24,7 @@ from cpu_backend.plugin.layers.linear import (
     UnpackedLinearMethod,
 )
 from cpu_backend.plugin.layers.moe import PackedMoEMethod
+from cpu_backend.plugin.loader.files import missing
 from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
 from cpu_backend.plugin.quantization.scheme import CURE
 from cpu_backend.plugin.quantization.tensor import QuantizedTensor, received_by
@@ -49,6 +50,9 @@ class Packer:
                 loading[id(matrix.weight)] = _Loading(matrix, self)
                 self._total += matrix.weight.numel()
             own, layer = loading[id(matrix.weight)], matrix.layer
+            if isinstance(bias := getattr(layer, "bias", None), torch.Tensor):
+                # vLLM leaves it uninitialized, and does not notice if the checkpoint lacks it.
+                bias.data.fill_(math.nan)
             if matrix.role is Role.TABLE:
                 layer.quant_method = PackedEmbeddingMethod(partial(own.pack_for, layer))
             elif isinstance(layer.quant_method, PackedMoEMethod):
@@ -99,7 +103,7 @@ class _Loading:
         weight.to_be_packed = True
         # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
         weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
-        load = weight.weight_loader
+        load = getattr(weight, "weight_loader", default_weight_loader)  # torch's tables have none.
         watch = self._load_table if self._is_table else self._load_and_pack
         weight.weight_loader = wraps(load)(lambda *args, **kwargs: watch(load, *args, **kwargs))
 
@@ -139,10 +143,7 @@ class _Loading:
             return
         # Some loaders write without going through weight_loader; then only the values can tell.
         if self._arrived < self._size and (self._arrived or not self.weight.any()):
-            raise Refusal(
-                f"The checkpoint lacks all or part of {self._name}, so the model would give "
-                "nonsense. Check that it is complete and belongs to its config.json."
-            )
+            raise missing(self._name)
         if self._row_index is None:
             require_finite(self._name, self.weight)
             self.weight.packed = linear.pack(self.weight.data, self._bits)
@@ -201,6 +202,8 @@ def require_finite(name: str, weight: torch.Tensor) -> None:
     if weight.numel() == 0 or weight.is_meta or not weight.is_floating_point():
         return
     if not all(math.isfinite(extreme) for extreme in torch.aminmax(weight.detach())):
+        if name.endswith(".bias") and weight.isnan().all():
+            raise missing(name)
         cure = "Download or export the checkpoint again."
         if weight.dtype == torch.float16:
             cure += " If it is not float16 itself, they may have overflowed: use --dtype auto."
