@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.hub import download
 from tests.engine.servers import Server, server
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
@@ -27,6 +28,13 @@ def thaw() -> Iterator[None]:
     """Lets the garbage go that was still alive when an engine of this file froze the heap."""
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def smol_downloaded(request: pytest.FixtureRequest) -> None:
+    """For the files that start the 135M model through commands of their own."""
+    if model := getattr(request.module, "SMOL", None):
+        download(model)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.engine.hub import download
+
 _START_SECONDS = 600
 # Taken before any engine runs inside the test process, where it changes both.
 _ENVIRON = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
@@ -46,6 +48,7 @@ def server(
     model: str, *flags: str, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
 ) -> Iterator[Server]:
     """`vllm serve` on a free loopback port, run through `launcher` if given, once it is healthy."""
+    download(model)
     port = _free_port()
     vllm = str(Path(sys.executable).with_name("vllm"))
     command = [*launcher, vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]

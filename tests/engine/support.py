@@ -14,6 +14,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.engine.hub import download
 from tests.engine.servers import server as server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,6 +67,7 @@ def engine(model: str, env: Mapping[str, str] | None = None, **options: Any) -> 
     from vllm import LLM, envs
     from vllm.distributed import cleanup_dist_env_and_memory
 
+    download(model)
     environ, cpus, threads = dict(os.environ), os.sched_getaffinity(0), torch.get_num_threads()
     os.environ.update({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
     if Path(model).is_dir() and '"float32"' in Path(model, "config.json").read_text():

@@ -69,15 +69,17 @@ def test_activations_and_sampling(pretend, tmp_path, architecture, family, confi
     assert errors(generations, reference_logprobs(model, generations)).max() < 1e-3
 
 
-def test_small_bfloat16_weights_on_an_amx_host(pretend, tmp_path):
+@pytest.mark.parametrize("tied", [False, True])
+def test_small_bfloat16_weights_on_an_amx_host(pretend, tmp_path, tied):
     from vllm.model_executor.layers.utils import check_cpu_sgl_kernel
 
     pretend("X86", amx=True)
     assert check_cpu_sgl_kernel(96, 96, torch.bfloat16), "vLLM would not pack these weights itself"
-    model = tiny_model(tmp_path, "qwen3", torch.bfloat16)
-    with engine(model, skip_tokenizer_init=True) as llm:
-        generations = generate(llm, PROMPTS)
-    assert errors(generations, reference_logprobs(model, generations)).max() < 0.1
+    model = tiny_model(tmp_path, "qwen3", torch.bfloat16, tie_word_embeddings=tied)
+    for _ in ("from the checkpoint", "from the store"):
+        with engine(model, skip_tokenizer_init=True) as llm:
+            generations = generate(llm, PROMPTS)
+        assert errors(generations, reference_logprobs(model, generations)).max() < 0.1
 
 
 @pytest.mark.parametrize("architecture", ["ARM", "POWERPC", "S390X"])

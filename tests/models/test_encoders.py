@@ -29,7 +29,9 @@ def test_embeddings_match_and_not_with_a_broken_op(embeddings, monkeypatch):
         llm.collective_rpc(lambda worker: worker.model_runner.forget_recording())
         assert media.cosines(embed(llm), embeddings).min() >= 0.9999
         attend = attention.encoder_attention
-        monkeypatch.setattr(attention, "encoder_attention", lambda *given: attend(*given[:6], 20))
+        monkeypatch.setattr(
+            attention, "encoder_attention", lambda *given, **_: attend(*given[:6], 20)
+        )
         assert media.cosines(embed(llm), embeddings).min() < 0.999
 
 

@@ -235,7 +235,7 @@ def test_each_setting_of_peft_is_classed():
     from cpu_backend.plugin.lora import files
 
     refused = {"arrow_config", "kasa_config", "monteclora_config", "velora_config"}
-    refused |= {"target_parameters", "trainable_token_indices"}
+    refused |= {"trainable_token_indices"}
     settings = {field.name for field in fields(LoraConfig)}
     assert settings - files._READ_BY_VLLM - files._IRRELEVANT == refused
 

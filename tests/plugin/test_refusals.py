@@ -148,7 +148,7 @@ def test_gguf_is_refused(model):
         ("bart", "BartForConditionalGeneration", {"encoder_layers": 1}, "BartFor.* cannot run"),
         ("deberta", "DebertaModel", {"talking_head": True}, "talking_head"),
         ("qwen3", "Qwen3ForCausalLM", {"head_dim": 640}, "heads of size 640"),
-        ("qwen3", "Qwen3ForCausalLM", {"hidden_act": "mish"}, "Its layer Qwen2MLP fails.*mish"),
+        ("qwen3", "Qwen3ForCausalLM", {"hidden_act": "mish"}, "Its layer Qwen3MLP fails.*mish"),
         ("nomic_bert", "NomicBertModel", {"num_labels": 2}, "needs the key activation_function"),
         ("afmoe", "AfmoeForCausalLM", {"num_labels": 2}, "AfmoeMoE needs the key score_func"),
     ],

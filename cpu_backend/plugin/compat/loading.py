@@ -28,19 +28,13 @@ Note = Callable[[torch.Tensor], None]
 """Is told of each tensor that a model drops by name, or whose part is switched off."""
 
 
-def refuse_gguf(
-    configure: Original, args: EngineArgs, *more: object, **kwargs: object
-) -> VllmConfig:
-    scheme.refuse_gguf(str(args.model))
-    return configure(args, *more, **kwargs)
-
-
-def fall_back_to_transformers(
+def choose_definition(
     configure: Original, args: EngineArgs, *more: object, **kwargs: object
 ) -> VllmConfig:
     """The sweep covers each model that can get here, but for those with code of their own."""
     from vllm.logger import init_logger
 
+    scheme.refuse_gguf(str(args.model))
     spare = copy.copy(args)
     try:
         return configure(args, *more, **kwargs)

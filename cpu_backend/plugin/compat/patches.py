@@ -89,14 +89,10 @@ ENGINE = (
     ),
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        around(loading.refuse_gguf),
-        "vLLM fails on a GGUF model's missing config.json before it asks the platform anything.",
-    ),
-    Patch(
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        around(loading.fall_back_to_transformers),
+        around(loading.choose_definition),
         "vLLM turns to transformers' definition of a model only if it has none of its own, even if "
-        "its own needs a GPU, or keys that transformers does not save.",
+        "its own needs a GPU, or keys that transformers does not save. And it fails on a GGUF "
+        "model's missing config.json before it asks the platform anything.",
     ),
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_model_config",

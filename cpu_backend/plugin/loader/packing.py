@@ -55,6 +55,9 @@ class Packer:
                 bias.data.fill_(math.nan)
             if matrix.role is Role.TABLE:
                 layer.quant_method = PackedEmbeddingMethod(partial(own.pack_for, layer))
+                # On a CPU with AMX, vLLM would pack a head itself, by a kernel that it lacks.
+                if vars(layer).get("process_weights_after_loading"):
+                    del layer.process_weights_after_loading
             elif isinstance(layer.quant_method, PackedMoEMethod):
                 layer.quant_method.packs.append(own.pack)
             else:

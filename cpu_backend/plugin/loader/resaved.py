@@ -11,6 +11,7 @@ from cpu_backend.plugin.quantization.readers import Weights
 
 Renames = dict[str, str | Callable[[re.Match[str]], str]]
 
+_THINKER: Renames = {r"^(?!thinker\.)": "thinker."}
 _NAMES: dict[str, Renames] = {
     # Its attention and its MLP are published as two layers.
     "dory": {
@@ -24,9 +25,8 @@ _NAMES: dict[str, Renames] = {
         "attention_layer_norm": "input_layernorm",
         "feedforward_layer_norm": "post_attention_layernorm",
     },
-    **dict.fromkeys(
-        ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), {r"^(?!thinker\.)": "thinker."}
-    ),
+    "qwen2_5_omni_thinker": _THINKER,
+    "qwen3_omni_moe_thinker": _THINKER,
 }
 _FLAT_TOWER = {r"^((?:model\.)?vision_tower\.)(?!vision_model\.)": r"\1vision_model."}
 
