@@ -146,13 +146,24 @@ def test_gguf_is_refused(model):
         ),
         ("resnet", "ResNetForImageClassification", {"num_labels": 2}, "ResNetFor.* cannot run"),
         ("bart", "BartForConditionalGeneration", {"encoder_layers": 1}, "BartFor.* cannot run"),
+        ("beam", "BeamForCausalLM", {"num_labels": 2}, "only with kernels for GPUs"),
         ("deberta", "DebertaModel", {"talking_head": True}, "talking_head"),
         ("qwen3", "Qwen3ForCausalLM", {"head_dim": 640}, "heads of size 640"),
         ("qwen3", "Qwen3ForCausalLM", {"hidden_act": "mish"}, "Its layer Qwen3MLP fails.*mish"),
         ("nomic_bert", "NomicBertModel", {"num_labels": 2}, "needs the key activation_function"),
         ("afmoe", "AfmoeForCausalLM", {"num_labels": 2}, "AfmoeMoE needs the key score_func"),
     ],
-    ids=["t5", "resnet", "bart", "talking heads", "wide heads", "activation", "key", "layer's key"],
+    ids=[
+        "t5",
+        "resnet",
+        "bart",
+        "triton",
+        "talking heads",
+        "wide heads",
+        "activation",
+        "key",
+        "layer's key",
+    ],
 )
 def test_a_model_that_cannot_run_is_refused_in_a_few_lines(
     tmp_path, family, architecture, hf, message

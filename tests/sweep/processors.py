@@ -44,8 +44,16 @@ def build(model_type, media):
     return processor, {key: tokenizer.convert_tokens_to_ids(mark) for key, mark in keys.items()}
 
 
+_SETTINGS = {"Ernie4_5_VLMoeVideoProcessor": {"draw_on_frames": False}}
+_DELIMITED = {
+    f"{kind}{part}_token": f"<{kind}{part}>"
+    for kind in ("image", "video")
+    for part in ("", "_start", "_end")
+}
 _MARKS = {
     "aria": {"image_token": "<|img|>"},
+    "ernie4_5_vl_moe": _DELIMITED,
+    "hunyuan_vl": _DELIMITED,
     "qianfan_ocr": {f"{name}_token": f"<{name}>" for name in ("start_image", "end_image")}
     | {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"},
 }
@@ -54,10 +62,14 @@ _MARKS = {
 def save_defaults(config_class, folder):
     """For a sweep with text alone. vLLM may still ask a processor for its sizes."""
     tokenizer_for(_MARKS.get(config_class.model_type, {})).save_pretrained(folder)
-    for mapping in (transformers.IMAGE_PROCESSOR_MAPPING, transformers.FEATURE_EXTRACTOR_MAPPING):
+    for name in ("IMAGE_PROCESSOR", "VIDEO_PROCESSOR", "FEATURE_EXTRACTOR"):
+        mapping = getattr(transformers, f"{name}_MAPPING")
         if config_class in mapping:
             kind = mapping[config_class]
-            (kind["torchvision"] if isinstance(kind, dict) else kind)().save_pretrained(folder)
+            if isinstance(kind, dict):
+                kind = kind.get("torchvision") or kind["pil"]
+            settings = _SETTINGS.get(kind.__name__, {})
+            kind(**settings).save_pretrained(folder)
 
 
 def _square(side):

@@ -91,6 +91,7 @@ PUBLISHED = {
         "n_embd": 256,
         "n_layer": 2,
     },
+    "qianfan_ocr": {"tie_word_embeddings": True, "text_config": {"tie_word_embeddings": True}},
     "qwen2_audio": _OWN_HEAD,
     "qwen3_asr_encoder": {"conv_chunksize": 500},
     "qwen3_omni_moe_vision_encoder": _QWEN3_VISION
@@ -121,11 +122,13 @@ PUBLISHED = {
     "glm4v_moe_text": _GLM_TEXT | {"head_dim": 128, "use_qk_norm": False},
     "glm4v_text": _GLM_TEXT | {"attention_bias": True},
     "granite": _GRANITE,
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
     "granitemoe": _GRANITE,
     "granitemoehybrid": _MAMBA2
     | _GRANITE
     | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"},
     "granitemoeshared": _GRANITE | {"shared_intermediate_size": 96},
+    "hunyuan_vl_text": _sections(16, 16, 16, 16),
     "jamba": {"num_hidden_layers": 3, "attn_layer_period": 3, "attn_layer_offset": 1},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
     | dict.fromkeys(("conv_dim", "block_dim"), 320),

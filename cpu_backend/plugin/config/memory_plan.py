@@ -9,7 +9,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from cpu_backend.errors import Refusal
+from cpu_backend.errors import Refusal, Unbuildable
 from cpu_backend.host import cost_model
 from cpu_backend.host.kv_cache import Demand
 from cpu_backend.plugin import layers
@@ -120,6 +120,11 @@ def _build(config: VllmConfig) -> torch.nn.Module:
         raise Refusal(
             f"{settings.architecture} prepares its steps with code of its own, which vLLM has only "
             "for GPUs. Choose another model."
+        )
+    if "nvidia" in type(model).__module__.split("."):
+        raise Unbuildable(
+            f"{settings.architecture} cannot run on cpu-backend. vLLM defines its layers only with "
+            "kernels for GPUs. Choose another model."
         )
     return model.eval()
 

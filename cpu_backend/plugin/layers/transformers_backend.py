@@ -13,6 +13,11 @@ def require_faithful(model: VllmModel, config: ModelConfig) -> None:
     if not config.using_transformers_backend():
         return
     text = config.hf_text_config
+    if not config.use_mla and getattr(text, "v_head_dim", None) not in (
+        None,
+        config.get_head_size(),
+    ):
+        raise _refusal(config, "its values, which are narrower than its keys")
     activation = getattr(text, "hidden_act", "silu")
     is_plain_silu = activation in ("silu", "swish") and not getattr(text, "swiglu_limit", None)
     for module in model.modules():
