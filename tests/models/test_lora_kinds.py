@@ -96,7 +96,7 @@ def test_experts_latent_attention_and_recurrent_layers(tmp_path, model_type, lay
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_cpus)])
 def test_an_adapter_with_a_pair_for_each_expert(tmp_path, ranks):
     """transformers 4 had a layer for each expert, and peft a pair of matrices for each layer."""
-    base = small.small_model(tmp_path / "base", "qwen3_moe")
+    base = small.small_model(tmp_path / "base", "qwen3_moe", num_experts=8)
     stacked = make_adapter(base, tmp_path / "stacked", 1, ["q_proj"], **STACKS)
     shutil.copytree(stacked.lora_path, tmp_path / "apart")
     apart = LoRARequest("apart", 2, str(tmp_path / "apart"))

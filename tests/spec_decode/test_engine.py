@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from cpu_backend.errors import Refusal
+from cpu_backend.kernels import pages
 from cpu_backend.plugin.config.memory_plan import MemoryPlan
 from cpu_backend.plugin.spec_decode import costs
 from tests.engine.support import GPT2, SMOL, engine, errors, generate, reference_logprobs
@@ -125,7 +126,8 @@ def test_a_draft_model_keeps_greedy_output_and_the_distribution(tmp_path):
 
 def draft_cache_is_budgeted(worker):
     runner = worker.model_runner
-    own = sum(each.nbytes() for each in {cache.untyped_storage() for cache in runner.kv_caches})
+    mappings = {cache.untyped_storage() for cache in runner.kv_caches}
+    own = sum(each.nbytes() - pages._HUGE_PAGE for each in mappings)  # Less the room for alignment.
     share = own / (own + runner.draft_model._cache.nbytes)
     return share == pytest.approx(MemoryPlan.read(worker.vllm_config).target_share, rel=0.01)
 

@@ -225,13 +225,14 @@ SERVER = (
     ),
     Patch(
         "vllm.entrypoints.launchers.launcher:NoSignalServer.serve",
-        around(server.fail_with_the_engine),
-        "A server whose engine has died stops with status 0, so nothing restarts it.",
+        around(server.run_beside_the_engine),
+        "A server whose engine has died stops with status 0, so nothing restarts it. And no hook "
+        "runs in the server's process alone, once the engine has been forked from it.",
     ),
     Patch(
         "vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",
         around(server.fail_with_a_headless_engine),
-        "The same holds for --headless.",
+        "With --headless too, the status is 0 once the engine has died.",
     ),
 )
 

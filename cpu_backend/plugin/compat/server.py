@@ -6,6 +6,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from cpu_backend.plugin.compat.patching import Original
+from cpu_backend.plugin.server import heap
 
 if TYPE_CHECKING:
     from vllm.entrypoints.launchers.launcher import NoSignalServer
@@ -27,11 +28,12 @@ async def refuse_scaling(*args: object, **kwargs: object) -> None:
     )
 
 
-async def fail_with_the_engine(
+async def run_beside_the_engine(
     serve: Original, server: NoSignalServer, *args: object, **kwargs: object
 ) -> None:
     from vllm.v1.engine.exceptions import EngineDeadError
 
+    heap.return_large_blocks()
     state = server.config.app.state  # The app has dropped it by the end.
     await serve(server, *args, **kwargs)
     engine = getattr(state, "engine_client", None)

@@ -71,7 +71,9 @@ def regroup(manager: LoRAModelManager, adapter: LoRAModel, name: str) -> None:
             found.append(adapter.loras.pop(given.module_name))
         return given
 
-    for key in (f"{name}.base_layer", name):
+    # transformers 5 calls the block "mlp" even where checkpoints and vLLM do not, as in Mixtral.
+    stacks = {name, f"{name.rsplit('.', 2)[0]}.mlp.experts"}
+    for key in sorted(f"{stack}{end}" for stack in stacks for end in ("", ".base_layer")):
         if given := take(key):
             _copy_stack(given, layer, gate, down, up)
     for aliases, (a, b) in zip(_ALIASES, (gate, down, up if layer.is_gated else gate), strict=True):

@@ -156,7 +156,10 @@ class _Fitter:
                 yield name, (module.vocab_size, module.hidden_size)
             else:
                 parts = self._manager.packed_modules.get(name, [name])
-                outputs = _whole_outputs(layer) if len(parts) > 1 else [sum(_whole_outputs(layer))]
+                sizes = _whole_outputs(layer)
+                # The first part may span several outputs, as Qwen3.5's in_proj_qkv does.
+                first = max(len(sizes) - len(parts), 0) + 1
+                outputs = [sum(sizes[:first]), *sizes[first:]]
                 for part, size in zip(parts, outputs, strict=False):
                     yield part, (size, layer.input_size)
 
