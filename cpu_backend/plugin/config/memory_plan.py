@@ -19,8 +19,6 @@ from cpu_backend.plugin.config.draft import draft_config, has_draft_model
 from cpu_backend.plugin.config.rope_context import require_positions
 from cpu_backend.plugin.config.weight_sizes import WeightSizes, adapter_bytes, weight_sizes
 
-_LONGEST_DEFAULT_STEP = 8192
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -47,11 +45,11 @@ class MemoryPlan:
         return replace(cls(**fields), demand=Demand(**fields["demand"]))
 
 
-def make(config: VllmConfig, flops: float) -> MemoryPlan:
-    """Refuses a model that cannot be built. `flops` is the rate of one pipeline stage."""
+def make(config: VllmConfig, threads: int, core_flops: float) -> MemoryPlan:
+    """Refuses a model that cannot be built. `threads` are those of one pipeline stage."""
     with layers.refusing_failures(config.model_config):
         get_model_architecture(config.model_config)  # Imported here, it serves a forked engine too.
-    return meta_device.in_child_process(lambda: _survey(config, flops))
+    return meta_device.in_child_process(lambda: _survey(config, threads, core_flops))
 
 
 def limit_step(config: VllmConfig, tokens: int) -> None:
@@ -71,7 +69,7 @@ def limit_step(config: VllmConfig, tokens: int) -> None:
 
 
 @cuda_stubs()
-def _survey(config: VllmConfig, flops: float) -> MemoryPlan:
+def _survey(config: VllmConfig, threads: int, core_flops: float) -> MemoryPlan:
     plugin_config.write(config, memory_plan={})  # The configs of a model's parts are not planned.
     context, stages, cached_layers = config.compilation_config.static_forward_context, [], []
     with layers.refusing_failures(config.model_config):
@@ -81,7 +79,7 @@ def _survey(config: VllmConfig, flops: float) -> MemoryPlan:
             stages.append(_build(config))
             cached_layers.append(context.keys() - earlier)
         sizes = [weight_sizes(model, config) for model in stages]
-        limit_step(config, _step_tokens(config, sizes, flops))
+        limit_step(config, _step_tokens(config, sizes, threads, core_flops))
         draft = draft_config(config) if has_draft_model(config) else None
         extra = weight_sizes(_build(draft), draft) if draft else WeightSizes()
         with set_current_vllm_config(config):
@@ -129,7 +127,9 @@ def _build(config: VllmConfig) -> torch.nn.Module:
     return model.eval()
 
 
-def _step_tokens(config: VllmConfig, stages: list[WeightSizes], flops: float) -> int:
+def _step_tokens(
+    config: VllmConfig, stages: list[WeightSizes], threads: int, core_flops: float
+) -> int:
     """vLLM's default step is sized for a GPU. Ours takes a few seconds."""
     scheduler, parallel = config.scheduler_config, config.parallel_config
     noted = plugin_config.read(config)
@@ -137,13 +137,14 @@ def _step_tokens(config: VllmConfig, stages: list[WeightSizes], flops: float) ->
     if noted.least_step is None or whole_items:
         return scheduler.max_num_batched_tokens
     if not scheduler.enable_chunked_prefill:
-        # A model's hook may have shortened the context since vLLM sized the step for it.
-        longest = max(config.model_config.max_model_len, _LONGEST_DEFAULT_STEP)
-        return min(scheduler.max_num_batched_tokens, longest)
+        tokens = max(config.model_config.max_model_len, threads * cost_model.WHOLE_TEXT_TOKENS)
+        return min(max(tokens, noted.least_step), scheduler.max_num_batched_tokens)
     multiply_adds = sum(each.multiply_adds for each in stages) * parallel.tensor_parallel_size
     # With overlap, a shorter step would never be split.
     threshold = parallel.dbo_prefill_token_threshold if noted.overlap else 0
-    tokens = max(cost_model.step_tokens(multiply_adds, flops), noted.least_step, threshold)
+    tokens = max(
+        cost_model.step_tokens(multiply_adds, threads * core_flops), noted.least_step, threshold
+    )
     return min(tokens, scheduler.max_num_batched_tokens)
 
 

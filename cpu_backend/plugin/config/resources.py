@@ -65,7 +65,7 @@ def check(config: VllmConfig) -> None:
     if totals := [rank.memory.total for rank in places if rank.memory]:
         media_sizes.limit_processor_cache(config, min(totals))
     threads = min(len(rank.cpus) for rank in places) * parallel.tensor_parallel_size
-    needs = memory_plan.make(config, threads * variant().core_flops)
+    needs = memory_plan.make(config, threads, variant().core_flops)
     if needs.step_tokens < config.scheduler_config.max_num_batched_tokens:
         logger.info("max_num_batched_tokens is %d, so that a step stays short", needs.step_tokens)
         memory_plan.limit_step(config, needs.step_tokens)
