@@ -19,11 +19,12 @@ from typing import Any
 _STEPS = 100
 
 
-def _workloads() -> ModuleType:
-    path = Path(__file__).parents[1] / "cpu_backend" / "plugin" / "benchmark.py"
-    spec = importlib.util.spec_from_file_location("workloads", path)
+def _from_checkout(name: str) -> ModuleType:
+    """A module of this checkout's plugin, in place of the installed one."""
+    path = Path(__file__).parents[1] / "cpu_backend" / "plugin" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(f"cpu_backend.plugin.{name}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules["workloads"] = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
@@ -81,7 +82,8 @@ def vary_token_count(worker: Any) -> None:
 
 
 def main() -> None:
-    answers, workloads = os.fdopen(os.dup(1), "w"), _workloads()
+    _from_checkout("command")
+    answers, workloads = os.fdopen(os.dup(1), "w"), _from_checkout("benchmark")
     with workloads.open_engine(sys.argv[1], sys.argv[2:]) as engine:
         calls: dict[str, Callable[..., object]] = {
             "time_the_worker": lambda: engine.llm.collective_rpc(time_the_worker),
