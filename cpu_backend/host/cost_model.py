@@ -6,7 +6,7 @@ STEP_SECONDS = 4
 # Below this a step waits for the weights to stream in, and no longer for arithmetic.
 STEP_MULTIPLE = 64
 WHOLE_TEXT_TOKENS = 384
-"""For each thread, in a step of texts that are not cut. An encoder's activations then stay in L2."""
+"""For each thread, in a step of texts that are not cut. Its activations then stay in L2."""
 
 FIXED_BYTES = 256 * 2**20
 """The allocator's slack, thread stacks, the tokenizer and compiled grammars."""
