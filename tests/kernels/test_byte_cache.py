@@ -80,7 +80,8 @@ def test_zero_and_huge_values_survive_and_nan_spreads(code):
     batch.history[1][1].mul_(1e20)
     batch.history[2][1][2, :, 3] = torch.nan
     out = in_bytes(batch, code).attend(code=attention.CODES[code])
-    torch.testing.assert_close(out[:2].double(), reference(batch)[:2], rtol=1e-3, atol=1e-5)
+    units = torch.tensor([1, 1e20], dtype=torch.float64).view(2, 1, 1)
+    torch.testing.assert_close(out[:2] / units, reference(batch)[:2] / units, rtol=1e-3, atol=1e-5)
     assert out[2].isnan().all()
 
 

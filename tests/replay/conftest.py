@@ -1,1 +1,1 @@
-from tests.kernels.support import variant  # noqa: F401
+from tests.kernels.conftest import seeded, variant  # noqa: F401
