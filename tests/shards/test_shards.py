@@ -247,6 +247,7 @@ def test_two_ranks(tmp_path, size):
         with pytest.raises(RuntimeError, match="too large"):
             save(llm, first)
         assert contents(first) == before
+        llm.collective_rpc(limit_files_of_last_rank, args=(resource.RLIM_INFINITY,))
     with engine(str(first), **SHARDED, **{size: 2}) as llm:
         assert matches(llm)
         shutil.copy(max(first.glob("*.safetensors")), second)
@@ -266,7 +267,7 @@ def test_two_ranks(tmp_path, size):
 
 def limit_files_of_last_rank(worker, size):
     if worker.rank == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
 def test_vllms_loader_still_pads_a_tensor_that_is_too_small():

@@ -55,9 +55,13 @@ def save_shards(
     save = on_all_ranks(check)[0]
     pattern = Pattern(text)
     with closing(Draft(folder, save)) as draft:
-        on_all_ranks(draft.open)
-        on_all_ranks(write)
-        on_all_ranks(lambda: draft.commit(pattern))
+        try:
+            on_all_ranks(draft.open)
+            on_all_ranks(write)
+            on_all_ranks(lambda: draft.commit(pattern))
+        except Exception:
+            on_all_ranks(draft.close)  # The caller hears of a failure from the first rank to raise.
+            raise
 
 
 def _state(model: torch.nn.Module) -> dict[str, BasevLLMParameter]:
