@@ -184,3 +184,12 @@ def test_the_whole_sweep(pytestconfig):
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
+
+
+def test_ministral_scales_its_queries_past_the_original_length(tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "llama_4_scaling_beta": 0.1}
+    rope |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+    model = small.small_model(tmp_path, "ministral3", rope_parameters=rope)
+    with engine(model, **small.OPTIONS) as llm:
+        assert small.errors_of(llm, model).max() < small.TOLERANCE
+        assert small.native_share(llm) == 1

@@ -1,7 +1,7 @@
 """The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 
 from cpu_backend.host import settings
 from cpu_backend.kernels import native
@@ -25,6 +25,7 @@ def apply_defaults(config: VllmConfig) -> None:
         transfer.kv_connector_module_path = "cpu_backend.plugin.prefix_cache.file_connector"
         transfer.kv_load_failure_policy = "recompute"
     keep_to_one_table(config.model_config)
+    _scale_queries_by_position(config.model_config)
     _keep_states_in_float32(config)
     inductor.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
@@ -62,6 +63,17 @@ def check_and_update(config: VllmConfig) -> None:
     resources.check(config)
     if entry.is_command() and not executors.uses_ray(config):  # Ray's hosts lack the folder.
         tmpdir.gather()
+
+
+def _scale_queries_by_position(model: ModelConfig | None) -> None:
+    """Ministral 3 has this among its rope parameters. vLLM reads it only from Mistral's format."""
+    if model is None:
+        return
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    if beta := rope.get("llama_4_scaling_beta"):
+        original = rope["original_max_position_embeddings"]
+        scaling = {"beta": beta, "original_max_position_embeddings": original}
+        model.hf_text_config.llama_4_scaling = scaling
 
 
 def _keep_states_in_float32(config: VllmConfig) -> None:

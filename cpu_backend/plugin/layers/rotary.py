@@ -1,6 +1,7 @@
 """vLLM's rotary embedding on our kernel. Scaled variants differ only in their table."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.model_executor.layers.rotary_embedding import (
@@ -13,6 +14,9 @@ from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_
 from cpu_backend.kernels import rotary
 from cpu_backend.plugin.layers.binding import computes_like, replace_forward
 
+if TYPE_CHECKING:
+    from vllm.model_executor.models.mistral import MistralAttention
+
 
 def bind(module: torch.nn.Module, max_tokens: int) -> None:
     """Move a module to our kernel, if it is a rotary embedding that reads a table by position."""
@@ -21,6 +25,15 @@ def bind(module: torch.nn.Module, max_tokens: int) -> None:
     elif computes_like(module, MRotaryEmbedding) and module.mrope_section:
         rows = torch.arange(max_tokens)
         replace_forward(module, partial(_rotate_by_axes, module, _axis_masks(module), rows))
+    elif getattr(module, "do_llama_4_scaling", False):
+        _tabulate_query_scales(module)
+
+
+def _tabulate_query_scales(layer: "MistralAttention") -> None:
+    """A look-up can be replayed, and the logarithm that gives these cannot."""
+    positions = torch.arange(len(layer.rotary_emb.cos_sin_cache))
+    layer.query_scales = layer._get_llama_4_attn_scale(positions)
+    layer._get_llama_4_attn_scale = partial(torch.index_select, layer.query_scales, 0)
 
 
 def _rotate(
