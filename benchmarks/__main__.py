@@ -13,6 +13,7 @@ from benchmarks import (
     contest,
     embedding,
     experts,
+    gguf_files,
     kv_cache,
     latency,
     load,
@@ -51,6 +52,7 @@ MEASUREMENTS = {
     "experts": (experts, contest.render, ["16-bit"]),
     "neighbour": (neighbour, contest.render, ["4-bit"]),
     "checkpoints": (checkpoints, contest.render, ["4-bit"]),
+    "gguf": (gguf_files, contest.render, ["4-bit"]),
     "kv-cache": (kv_cache, contest.render, ["16-bit"]),
     "speculation": (speculation, speculation.render, ["16-bit"]),
     "soak": (soak, soak.render, ["8-bit"]),
@@ -93,6 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add["checkpoints"]("--cases", nargs="+", choices=cases[:3], default=cases[:3])
     add["checkpoints"]("--no-accuracy", dest="accuracy", action="store_false")
+    add["gguf"]("--types", nargs="+", default=gguf_files.TYPES, help="as llama-quantize names them")
+    add["gguf"]("--cases", nargs="+", choices=gguf_files.CASES, default=gguf_files.CASES)
+    add["gguf"](
+        "--ik", type=Path, metavar="FOLDER", help="of ik_llama.cpp's programs, a second peer"
+    )
     add["kv-cache"]("--dtypes", nargs="+", choices=kv_cache.DTYPES, default=kv_cache.DTYPES)
     add["soak"]("--minutes", type=positive, default=20)
     add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")

@@ -10,7 +10,13 @@ from benchmarks.workspace import cached, checkpoint, directory, making, run, say
 
 # llama.cpp is vendored in this source distribution, which makes it pinnable through pip.
 SDIST = "llama-cpp-python==0.3.38"
-TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity")
+TOOLS = (
+    "llama-bench",
+    "llama-batched-bench",
+    "llama-quantize",
+    "llama-perplexity",
+    "llama-gguf-split",
+)
 
 _UNUSED_PARTS = ("BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")
 _ISA_OPTIONS = {

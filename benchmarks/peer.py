@@ -1,6 +1,6 @@
 """llama.cpp's side: its own benchmark programs, on the same workloads."""
 
-import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,29 +17,35 @@ class Peer:
     gguf: Path
     threads: int
     flags: tuple[str, ...]
+    is_ik: bool = False
+    """ik_llama.cpp repacks its weights if asked, and has older forms of the programs."""
 
     def run(self, workload: Workload) -> dict[Phase, float]:
         """Tokens/s of the workload's phases. Loading and a short warm-up are not timed."""
         prompt, steps = workload.prompt_tokens, workload.steps
         if workload.streams == 1 and not steps:
             # The built-in warm-up would read the whole prompt twice; a short one does as well.
-            prompts = f"{WARM_UP.prompt_tokens},{prompt}"
-            return {"prefill": self._bench("--no-warmup", "-p", prompts, "-n", 0)}
+            cold = ("-w", 0) if self.is_ik else ("--no-warmup",)
+            return {
+                "prefill": self._bench(*cold, "-p", f"{WARM_UP.prompt_tokens},{prompt}", "-n", 0)
+            }
         if workload.streams == 1 and prompt == 1:
             return {"decode": self._bench("-p", 0, "-n", steps)}
         # llama.cpp rounds each stream's context up to a multiple of 256.
         context = workload.streams * -(-(prompt + steps) // 256) * 256
         shape = ("-c", context, "-npp", prompt, "-ntg", steps, "-npl", workload.streams)
-        result = self._last_result("llama-batched-bench", "--output-format", "jsonl", *shape)
-        return {"prefill": result["speed_pp"], "decode": result["speed_tg"]}
+        output = self._run("llama-batched-bench", *["-rtr"] * self.is_ik, *shape)
+        if not (rows := re.findall(r"^\|( +\d+ \|.*)", output, re.MULTILINE)):
+            raise BenchmarkError(
+                f"llama-batched-bench printed no result for {self.gguf.name}:\n{output}"
+            )
+        cells = rows[-1].split("|")
+        return {"prefill": float(cells[5]), "decode": float(cells[7])}
 
     def _bench(self, *flags: str | int) -> float:
-        return self._last_result("llama-bench", "-o", "jsonl", "-r", 1, *flags)["avg_ts"]
+        output = self._run("llama-bench", *["-rtr", 1] * self.is_ik, "-o", "json", "-r", 1, *flags)
+        return float(re.findall(r'"avg_ts": ([\d.]+)', output)[-1])
 
-    def _last_result(self, program: str, *flags: str | int) -> dict[str, float]:
+    def _run(self, program: str, *flags: object) -> str:
         common = ("-m", str(self.gguf), "-t", str(self.threads), *self.flags)
-        output = run(self.binaries / program, *common, *flags)
-        results = [line for line in output.splitlines() if line.startswith("{")]
-        if not results:
-            raise BenchmarkError(f"{program} printed no result for {self.gguf.name}:\n{output}")
-        return json.loads(results[-1])
+        return run(self.binaries / program, *common, *map(str, flags), with_errors=True)

@@ -84,7 +84,7 @@ def _awq(config: dict[str, Any], weight: torch.Tensor) -> Quantized:
 def _compress(preset: str, weight: torch.Tensor) -> tuple[Any, Any]:
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model: Any = torch.nn.Sequential(_linear(weight))
     apply_quantization_config(model, QuantizationConfig(config_groups={preset: ["Linear"]}))
@@ -98,11 +98,15 @@ def _compress(preset: str, weight: torch.Tensor) -> tuple[Any, Any]:
         torch.nn.functional.max_pool2d(sign * weight[None].float(), bands, ceil_mode=True) * sign
         for sign in (1, -1)
     )
-    scales, zeros = calculate_qparams(low.view(grid.shape), high.view(grid.shape), settings)
+    overall = getattr(layer, "weight_global_scale", None)
+    if overall is not None:
+        overall.data.copy_(generate_gparam(low.min(), high.max()))
+    ends = (low.view(grid.shape), high.view(grid.shape))
+    scales, zeros = calculate_qparams(*ends, settings, overall)
     grid.copy_(scales)
     layer.weight_zero_point.data.copy_(zeros)
-    if hasattr(layer, "input_scale"):
-        layer.input_scale.data.fill_(1)
+    for name in vars(layer)["_parameters"].keys() & {"input_scale", "input_global_scale"}:
+        getattr(layer, name).data.fill_(1)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     return model, compressor

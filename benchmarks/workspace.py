@@ -31,7 +31,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def run(*command: str | Path | int) -> str:
+def run(*command: str | Path | int, with_errors: bool = False) -> str:
     """Run a program and return its output; on failure, show the end of what it printed."""
     words = [str(word) for word in command]
     if shutil.which(words[0]) is None:
@@ -40,7 +40,7 @@ def run(*command: str | Path | int) -> str:
     if done.returncode:
         tail = "\n".join((done.stdout + done.stderr).splitlines()[-30:])
         raise BenchmarkError(f"`{' '.join(words)}` exited with {done.returncode}:\n{tail}")
-    return done.stdout
+    return done.stdout + done.stderr * with_errors
 
 
 @contextmanager

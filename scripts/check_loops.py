@@ -29,11 +29,8 @@ class Architecture:
 
 
 def integers(instruction: str, least: int, widths: Sequence[int] = (4, 8)) -> list[Tile]:
-    return [
-        Tile(f"{kind}Format<{bits}", instruction, least)
-        for kind in ("Integer", "Grid")
-        for bits in widths
-    ]
+    """The tiles that all formats share, by their dot product: such as Dot4, or ByteDot<4>."""
+    return [Tile(rf"IntegerTiles<cb::\w*(Dot|Sum)<?{bits}", instruction, least) for bits in widths]
 
 
 FLOATS = "multiply_tile"
@@ -132,7 +129,7 @@ def loop_blocks(listing: str, branch: str) -> Iterator[Block]:
 def faults(blocks: list[Block], tile: Tile, spill: str) -> Iterator[str]:
     most = 0
     for block in blocks:
-        places = block.places(tile.instruction) if tile.function in block.function else []
+        places = block.places(tile.instruction) if re.search(tile.function, block.function) else []
         most = max(most, len(places))
         stores = [i for i in block.places(spill) if places and places[0] < i < places[-1]]
         if spills := [i for i in stores if not block.parks(i, until=places[-1])]:
@@ -143,7 +140,10 @@ def faults(blocks: list[Block], tile: Tile, spill: str) -> Iterator[str]:
 
 def predictions(blocks: list[Block], tile: Tile, arch: str, cpu: str) -> Iterator[str]:
     for block in blocks:
-        if tile.function in block.function and len(block.places(tile.instruction)) >= tile.least:
+        if (
+            re.search(tile.function, block.function)
+            and len(block.places(tile.instruction)) >= tile.least
+        ):
             code = "\n".join(re.sub(r" # .*", "", line) for line in block.lines)
             report = output("llvm-mca", f"-mtriple={arch}", f"-mcpu={cpu}", text=code)
             cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100

@@ -14,6 +14,7 @@ _COMMANDS = {
     "plan": "show where each rank's threads and memory would go, and what a model needs",
     "serve": "start vllm serve with the planned environment",
     "bench": "measure a model's speed against this machine's limits",
+    "export": "write a quantized model that serves on any machine",
     "cache": "list, verify or prune the store of packed weights",
 }
 

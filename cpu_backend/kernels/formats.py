@@ -14,18 +14,35 @@ class Kind(NamedTuple):
     bits: int
     """Of one code, without its share of a scale."""
     groups: tuple[int, ...] = ()
-    """How many inputs may share a scale, for a kind that holds a checkpoint's own codes."""
+    """How many inputs may share a scale, for a kind that offers a choice."""
+    block: int = 0
+    """How many inputs are stored together, for any other quantized kind."""
 
 
 FORMATS = (
     FLOAT32 := Kind("float32", 32),
     BFLOAT16 := Kind("bfloat16", 16),
     FLOAT16 := Kind("float16", 16),
-    INT8 := Kind("int8", 8),
-    INT4 := Kind("int4", 4),
+    INT8 := Kind("int8", 8, block=64),
+    INT4 := Kind("int4", 4, block=32),
     GRID8 := Kind("grid8", 8, (32, 64, 128, 256)),
     GRID4 := Kind("grid4", 4, (32, 64, 128, 256)),
     FLOAT8 := Kind("float8", 8, (128,)),
+    Q4_0 := Kind("q4_0", 4, block=32),
+    Q4_1 := Kind("q4_1", 4, block=32),
+    Q5_0 := Kind("q5_0", 5, block=32),
+    Q5_1 := Kind("q5_1", 5, block=32),
+    Q8_0 := Kind("q8_0", 8, block=32),
+    Q2_K := Kind("q2_k", 2, block=256),
+    Q3_K := Kind("q3_k", 3, block=256),
+    Q4_K := Kind("q4_k", 4, block=256),
+    Q5_K := Kind("q5_k", 5, block=256),
+    Q6_K := Kind("q6_k", 6, block=256),
+    TABLE32 := Kind("table32", 4, block=32),
+    TABLE16 := Kind("table16", 4, block=32),
+    IQ4_XS := Kind("iq4_xs", 4, block=256),
+    MXFP4 := Kind("mxfp4", 4, block=32),
+    NVFP4 := Kind("nvfp4", 4, block=256),
 )
 """The table of formats, in the order of `Formats` in weights.h."""
 _BY_NAME = {kind.name: kind for kind in FORMATS}
@@ -49,7 +66,8 @@ class Format:
 
     @property
     def name(self) -> str:
-        return f"{self.kind.name}/{self.group}/{self.slots}" if self.group else self.kind.name
+        has_numbers = self.group or self.slots
+        return f"{self.kind.name}/{self.group}/{self.slots}" if has_numbers else self.kind.name
 
     @property
     def word(self) -> int:

@@ -15,14 +15,16 @@ from cpu_backend.kernels.registration import torch_op, with_unit_stride
 _slabs = pages.Slabs()
 _ALIGNMENT = 128
 
+Dimensions = tuple[int, int, int]
+"""A format's word, the outputs and the inputs. The ints of every op start with these."""
+
 
 class Part(NamedTuple):
     """One segment of a packed weight, as the kernels take it."""
 
     stack: torch.Tensor
     """[matrices, bytes]"""
-    matrix: tuple[int, int, int]
-    """The format's word, the outputs and the inputs. The ints of every op start with these."""
+    matrix: Dimensions
     rows: slice
     """Which of the weight's outputs it holds."""
 
@@ -169,7 +171,7 @@ def _multiply(
     out: torch.Tensor,
     rows: torch.Tensor,
     packed: torch.Tensor,
-    matrix: tuple[int, int, int],
+    matrix: Dimensions,
     bias: torch.Tensor | None,
 ) -> None:
     row_bytes = _sizes(native.variant(), *matrix)[1]

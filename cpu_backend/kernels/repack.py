@@ -4,16 +4,17 @@ They stay where the checkpoint has them until they are packed, and are then unpa
 at a time. So repacking needs little memory beyond its result.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
 import torch
 
-from cpu_backend.kernels import formats, linear, native
+from cpu_backend.kernels import linear, native
 from cpu_backend.kernels.formats import Format, Kind, Segment
+from cpu_backend.kernels.linear import Dimensions
 from cpu_backend.kernels.native import Op
 
 _WEIGHTS_IN_A_BAND = 1 << 22
@@ -24,55 +25,96 @@ _SOURCE_SHIFT = 32
 NO_SOURCE = -1
 """In a row index: this row is not quantized."""
 
+Bands = Iterable[tuple[int, "Source", torch.Tensor]]
+"""For each run of rows from one source: its first row in the matrix, the source, and its rows."""
+
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
-    """A quantized matrix [outputs, inputs]: blocks of codes, each with a scale and a zero point.
-
-    A weight is scale * (code - zero point), both unsigned. For FLOAT8 it is scale * code.
-    """
+class Source(ABC):
+    """A matrix [outputs, inputs] as a checkpoint stores it."""
 
     name: str
     kind: Kind
-    read_codes: Callable[[torch.Tensor], torch.Tensor]
-    """Gives the codes of some rows, as uint8 [rows, inputs]."""
-    scales: torch.Tensor
-    zeros: torch.Tensor
-    """uint8. Like `scales`, it is [groups of outputs, groups of inputs]."""
-    output_groups: torch.Tensor
-    input_groups: torch.Tensor
-    """The group of each input. With act-order, a group's inputs are not neighbours."""
+    outputs: int
+    columns: torch.Tensor
+    """Where each input is in a stored row."""
 
-    def cut(self, inputs: slice) -> Self:
-        """Some of the inputs. A block that is cut through keeps its scale."""
-        return replace(
-            self,
-            read_codes=lambda rows: self.read_codes(rows)[:, inputs],
-            input_groups=self.input_groups[inputs],
-        )
+    def cut(self, inputs: slice | torch.Tensor) -> Self:
+        """Some of the inputs, each at most once. A block that is cut through keeps its scale."""
+        return replace(self, columns=self.columns[inputs])
 
-    def grids(self, rows: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The float32 scales and the zero points of these weights, each as [rows, inputs]."""
-        bands, groups = self.output_groups[rows], self.input_groups[inputs]
-        scales, zeros = (
-            each.index_select(0, bands).index_select(1, groups)
-            for each in (self.scales, self.zeros)
-        )
-        return scales.float(), zeros
+    @abstractmethod
+    def values(self, rows: torch.Tensor) -> torch.Tensor: ...
+
+    @abstractmethod
+    def layout(self) -> Hashable:
+        """Neighbouring rows share a segment if this is equal."""
+
+    @abstractmethod
+    def format_with(self, others: Sequence[Self]) -> Format | None:
+        """For one segment of each matrix in a stack. None if plain values are the best."""
+
+    @abstractmethod
+    def fill(self, data: torch.Tensor, matrix: Dimensions, form: Format, bands: Bands) -> None:
+        """Packs one segment, whose sources all have this one's layout."""
+
+    def _values_as_packed(self, form: Format, rows: torch.Tensor) -> torch.Tensor:
+        """So that only the kernels need to know what the codes mean."""
+        matrix = (form.word, len(rows), len(self.columns))
+        data = torch.empty(native.query("packed_sizes", matrix)[0], dtype=torch.uint8)
+        self.fill(data, matrix, form, [(0, self, rows)])
+        values = torch.empty(matrix[1:], dtype=torch.float32)
+        native.launch(Op("embedding", (values, torch.arange(len(rows)), data), matrix))
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class FloatRows(Source):
+    """Floats that keep their dtype, whatever the model's is."""
+
+    read: Callable[[torch.Tensor], torch.Tensor]
 
     def values(self, rows: torch.Tensor) -> torch.Tensor:
-        scales, zeros = self.grids(rows, torch.arange(len(self.input_groups)))
-        codes = self.read_codes(rows)
-        if self.kind == formats.FLOAT8:
-            return scales * codes.view(torch.float8_e4m3fn).float()
-        return scales * (codes.float() - zeros)
+        return select_columns(self.read(rows), self.columns)
+
+    def layout(self) -> Hashable:
+        return self.kind
+
+    def format_with(self, others: Sequence[Self]) -> Format | None:
+        return Format(self.kind) if all(each.kind == self.kind for each in others) else None
+
+    def fill(self, data: torch.Tensor, matrix: Dimensions, form: Format, bands: Bands) -> None:
+        weight = torch.empty(matrix[1:], dtype=getattr(torch, self.kind.name))
+        for first, source, rows in bands:
+            weight[first : first + len(rows)] = source.values(rows)
+        if not all(extreme.isfinite() for extreme in weight.aminmax()):
+            raise ValueError(f"{self.name} holds NaN or infinite values")
+        native.launch(Op("pack", (data, weight), matrix))
+
+
+def is_range(numbers: torch.Tensor) -> bool:
+    return bool((numbers.diff() == 1).all())
+
+
+def select_columns(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """rows[:, columns], as a view if it can be."""
+    if is_range(columns):
+        return rows.narrow(1, int(columns[0]), len(columns))
+    return rows.index_select(1, columns)
+
+
+def bit_fields(octets: torch.Tensor, bits: int, span: int = 1) -> torch.Tensor:
+    """Each `span` bytes give their lowest fields, then their next ones, and so on."""
+    octets = octets.contiguous().unflatten(-1, (-1, span))
+    fields = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, -2).flatten(-3)
 
 
 def renumbered(index: torch.Tensor, earlier_sources: int) -> torch.Tensor:
     """A row index, for a list that has so many other sources before its own.
 
     A row index is an int64 tensor. For each row of a matrix, it holds the number of a source in a
-    list of Blocks, shifted left by 32, plus the number of a row in that source.
+    list, shifted left by 32, plus the number of a row in that source.
     """
     return index + (earlier_sources << _SOURCE_SHIFT)
 
@@ -81,110 +123,71 @@ def sources_of(index: torch.Tensor) -> torch.Tensor:
     return index >> _SOURCE_SHIFT
 
 
-def dequantize(sources: Sequence[Blocks], index: torch.Tensor, out: torch.Tensor) -> None:
+def without_unused(
+    sources: Sequence[Source], index: torch.Tensor
+) -> tuple[Sequence[Source], torch.Tensor]:
+    if len(sources) == 1:
+        return sources, index
+    numbers = sources_of(index)
+    used, places = numbers.unique(return_inverse=True)
+    return [sources[n] for n in used.tolist()], index + (places - numbers << _SOURCE_SHIFT)
+
+
+def dequantize(sources: Sequence[Source], index: torch.Tensor, out: torch.Tensor) -> None:
     """Writes the rows of `out` for which the one-dimensional `index` has a source."""
-    for first, source, rows in _bands(sources, index):
+    for first, source, rows in bands_of(sources, index):
         out[first : first + len(rows)] = source.values(rows)
 
 
 def pack(
-    sources: Sequence[Blocks], index: torch.Tensor, plain: torch.Tensor
-) -> linear.PackedWeight:
+    sources: Sequence[Source], index: torch.Tensor, plain: torch.Tensor
+) -> tuple[linear.PackedWeight, bool]:
     """Packs a matrix or a stack, whose rows without a source are in `plain`.
 
     Rows that no format holds in less than 16 bits a weight are dequantized into `plain` first.
+    Also returns whether `plain` was used.
     """
-    index = index.view(-1, plain.shape[-2])
-    packed = linear.allocate(_segments(sources, index, Format.of(plain.dtype, None)), plain.shape)
-    for (form, _), part in zip(packed.segments, packed.parts(), strict=True):
-        if form.is_quantized:
-            for data, own in zip(part.stack, index[:, part.rows], strict=True):
-                _repack(data, part.matrix, form, sources, own)
-        else:
+    index, plain_format = index.view(-1, plain.shape[-2]), Format.of(plain.dtype, None)
+    chosen = _formats(sources, index)
+    packed = linear.allocate([Segment(form or plain_format, n) for form, n in chosen], plain.shape)
+    for (form, _), part in zip(chosen, packed.parts(), strict=True):
+        if form is None:
             for own, matrix in zip(index, plain.view(*index.shape, -1), strict=True):
                 dequantize(sources, own[part.rows], matrix[part.rows])
             linear.pack_part(part, plain)
-    return packed
+        else:
+            for data, own in zip(part.stack, index[:, part.rows], strict=True):
+                first = sources[int(sources_of(own[0]))]
+                first.fill(data, part.matrix, form, bands_of(sources, own))
+    return packed, any(form is None for form, _ in chosen)
 
 
-def _bands(
-    sources: Sequence[Blocks], index: torch.Tensor
-) -> Iterator[tuple[int, Blocks, torch.Tensor]]:
-    """Runs of rows from one source: where each starts in `index`, its source, and its rows."""
+def bands_of(
+    sources: Sequence[Source], index: torch.Tensor
+) -> Iterator[tuple[int, Source, torch.Tensor]]:
     numbers, counts = sources_of(index).unique_consecutive(return_counts=True)
     first = 0
     for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
         if number != NO_SOURCE:
             source, rows = sources[number], renumbered(index[first : first + count], -number)
-            height = max(_WEIGHTS_IN_A_BAND // len(source.input_groups), 1)
+            height = max(_WEIGHTS_IN_A_BAND // len(source.columns), 1)
             for start in range(0, count, height):
                 yield first + start, source, rows[start : start + height]
         first += count
 
 
-def _repack(
-    data: torch.Tensor,
-    matrix: tuple[int, int, int],
-    form: Format,
-    sources: Sequence[Blocks],
-    index: torch.Tensor,
-) -> None:
-    """All sources of one segment group their inputs alike."""
-    input_groups = sources[int(sources_of(index[0]))].input_groups
-    order = _order(input_groups, form) if form.slots else None
-    inputs = torch.arange(len(input_groups)) if order is None else order.clamp(min=0)
-    for first, source, rows in _bands(sources, index):
-        codes = source.read_codes(rows).contiguous()
-        scales, zeros = source.grids(rows, inputs[:: form.group])
-        native.launch(Op("repack", (data, codes, scales, zeros, order), (*matrix, first)))
-
-
-def _segments(sources: Sequence[Blocks], index: torch.Tensor, plain: Format) -> list[Segment]:
-    """Cuts the outputs wherever any matrix of the stack changes its kind of code or its groups."""
-    classes: dict[object, int] = {}
-    keys = [(source.kind, source.input_groups.numpy().tobytes()) for source in sources]
-    numbers = [classes.setdefault(key, len(classes)) for key in keys]
+def _formats(sources: Sequence[Source], index: torch.Tensor) -> list[tuple[Format | None, int]]:
+    """Cuts the outputs wherever any matrix of the stack changes its layout."""
+    classes: dict[Hashable, int] = {}
+    numbers = [classes.setdefault(source.layout(), len(classes)) for source in sources]
     by_row = torch.tensor([*numbers, NO_SOURCE])[sources_of(index)]
     changes = (by_row[:, 1:] != by_row[:, :-1]).any(0).nonzero().flatten() + 1
     if len(changes) >= _MOST_SEGMENTS:
-        return [Segment(plain, index.shape[1])]
-    segments = []
+        return [(None, index.shape[1])]
+    chosen = []
     for start, stop in pairwise([0, *changes.tolist(), index.shape[1]]):
         used = sources_of(index[:, start]).unique().tolist()
-        form = None if NO_SOURCE in used else _smallest_format([sources[n] for n in used])
-        segments.append(Segment(form or plain, stop - start))
-    return segments
-
-
-def _smallest_format(sources: list[Blocks]) -> Format | None:
-    """For one segment of each matrix in a stack. None if none takes less than 16 bits a weight."""
-    kinds = {source.kind for source in sources}
-    if formats.FLOAT8 in kinds and len(kinds) > 1:
-        return None
-    kind = max(kinds, key=lambda each: each.bits)
-    groups = torch.stack([source.input_groups for source in sources])
-    edges = (groups[:, 1:] != groups[:, :-1]).any(0).nonzero().flatten() + 1
-    candidates = [Format(kind, size) for size in kind.groups if not (edges % size).any()]
-    if not candidates:  # The inputs must be sorted, and each group padded to a whole size.
-        counts = [each.bincount() for each in groups]
-        candidates = [
-            Format(kind, size, max(int((each + -each % size).sum()) for each in counts))
-            for size in kind.groups
-        ]
-
-    def bits(form: Format) -> float:
-        blocks = math.ceil((form.slots or groups.shape[1]) / form.group)
-        return blocks * (32 + form.group * kind.bits) / groups.shape[1]
-
-    best = min(candidates, key=bits)
-    return best if bits(best) < 16 or not best.slots else None
-
-
-def _order(input_groups: torch.Tensor, form: Format) -> torch.Tensor:
-    """The input in each slot, or -1. Every group starts at a multiple of the format's."""
-    counts, inputs = input_groups.bincount(), input_groups.argsort(stable=True)
-    gaps = -counts % form.group
-    slots = torch.arange(len(inputs)) + (gaps.cumsum(0) - gaps)[input_groups[inputs]]
-    order = torch.full((form.slots,), -1, dtype=torch.int32)
-    order[slots] = inputs.int()
-    return order
+        first, *others = (sources[number] for number in used)
+        alike = NO_SOURCE not in used and all(type(each) is type(first) for each in others)
+        chosen.append((first.format_with(others) if alike else None, stop - start))
+    return chosen

@@ -24,6 +24,8 @@ class Folder:
         self.entries = self.path / "entries"
         self.artifacts = self.path / "artifacts"
         self.drafts = self.path / "drafts"
+        self.descriptions = self.path / "gguf"
+        """The configs and tokenizers of GGUF files, which vLLM reads as folders."""
 
     def create(self) -> None:
         for folder in (self.path.parent, self.path):

@@ -21,6 +21,7 @@
 #define _mm512_cvtsepi32_epi8 cb::model::narrow_to_i8
 #define _mm512_cvtph_ps cb::model::widen_f16
 #define _mm512_cvtps_ph cb::model::narrow_to_f16
+#define _mm512_shuffle_epi8 cb::model::shuffle_bytes
 #define _mm512_maddubs_epi16 cb::model::maddubs
 #define _mm512_madd_epi16 cb::model::madd
 #define _mm256_dpbusd_avx_epi32 cb::model::dpbusd

@@ -19,6 +19,7 @@ __m256i narrow_to_i16(__m512i x);
 __m128i narrow_to_i8(__m512i x);
 __m512 widen_f16(__m256i x);
 __m256i narrow_to_f16(__m512 x, int rounding);
+__m512i shuffle_bytes(__m512i table, __m512i bytes);
 __m512i maddubs(__m512i a, __m512i b);
 __m512i madd(__m512i a, __m512i b);
 __m256i dpbusd(__m256i sum, __m256i a, __m256i b);

@@ -7,6 +7,7 @@
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/min.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/test.h>
 
 #include <cstdlib>
@@ -32,6 +33,9 @@ __m512 min(__m512 a, __m512 b) { return simde_mm512_min_ps(a, b); }
 uint16_t test(__m512i a, __m512i b) { return simde_mm512_test_epi32_mask(a, b); }
 __m256i narrow_to_i16(__m512i x) { return simde_mm512_cvtsepi32_epi16(x); }
 __m128i narrow_to_i8(__m512i x) { return simde_mm512_cvtsepi32_epi8(x); }
+__m512i shuffle_bytes(__m512i table, __m512i bytes) {
+  return simde_mm512_shuffle_epi8(table, bytes);
+}
 __m512i maddubs(__m512i a, __m512i b) { return simde_mm512_maddubs_epi16(a, b); }
 __m512i madd(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
 __m256i dpbusd(__m256i sum, __m256i a, __m256i b) { return simde_mm256_dpbusd_epi32(sum, a, b); }

@@ -105,14 +105,20 @@ enum { kOut, kIds, kTable };
 
 template <class Form>
 void unpack_row(Form form, const char* panel, int output, int64_t inputs, float* to) {
-  if constexpr (Form::kQuantized) {
+  if constexpr (kIsBlockFormat<Form>) {
+    for (int64_t start = 0; start < inputs; start += Form::kRun) {
+      float values[Form::kRun];
+      Form::read_run(panel, start / Form::kRun, output, values);
+      std::copy_n(values, std::min<int64_t>(Form::kRun, inputs - start), to + start);
+    }
+  } else if constexpr (Form::kQuantized) {
     for (int64_t start = 0; start < inputs; start += Form::kRun) {
       F scales, zeros;
       Form::read_tags(panel + form.tags_at(start / Form::kRun), output / kLanes, scales, zeros);
       float scale = scales[output % kLanes];
-      if (Form::kHeader != 0) scale *= load_as<float>(panel + output * sizeof(float));
+      if (Form::kEqualized) scale *= load_as<float>(panel + output * sizeof(float));
       constexpr int kBias = kCodeBias<typename Form::Dot>;
-      const float zero = Form::kZeroPoints ? zeros[output % kLanes] * Form::kStep - kBias : 0;
+      const float zero = Form::kZeroPoints ? zeros[output % kLanes] * Form::kOffsetUnit - kBias : 0;
       const char* codes = panel + form.codes_at(start / Form::kRun);
       for (int k = 0; k < std::min<int64_t>(Form::kRun, inputs - start); ++k) {
         const uint32_t bits =

@@ -7,9 +7,10 @@ namespace {
 
 enum { kX, kPrepared, kPacked };
 
-template <class Form>
-CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) {
-  constexpr int kVectors = Form::kRun / kLanes;
+template <class Dot, int Groups>
+CB_INLINE void quantize(const float* x, int64_t count, float offset_unit,
+                        QuantizedRun<Dot, Groups>& run) {
+  constexpr int kVectors = Dot::kBlock / kLanes;
   F values[kVectors];
   // Magnitudes are compared as integers, so that NaN wins.
   const auto larger = [](I a, I b) { return a > b ? a : b; };
@@ -18,23 +19,30 @@ CB_INLINE void quantize(const float* x, int64_t count, typename Form::Run& run) 
   for (int v = 0; v < kVectors; ++v) {
     values[v] = count > v * kLanes ? load_some(x + v * kLanes, count - v * kLanes) : F{};
     largest = larger(largest, I(abs(values[v])));
-    if (kLimitsPairs<typename Form::Dot>)
-      largest = larger(largest, I(abs(values[v] + exchange(values[v], 1))));
+    if (kLimitsPairs<Dot>) largest = larger(largest, I(abs(values[v] + exchange(values[v], 1))));
   }
   const float peak = bit_cast<float>(reduce(largest, larger));
   // A run that is not finite gets codes of 0 and a scale that makes every product NaN.
   const bool usable = peak > 1e-30f && peak < kInfinity;
-  const float to_code = Form::Dot::kLargest / peak;
-  I total = {};
+  const float to_code = Dot::kLargest / peak;
+  I totals[Groups] = {};
   CB_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const I codes = usable ? round_to_int(values[v] * to_code) : I{};
     store_ints(run.values + v * kLanes, codes);
-    total += codes;
+    totals[v * Groups / kVectors] += codes;
   }
-  run.scale = peak * (1.f / Form::Dot::kLargest);
-  const float step = Form::kZeroPoints ? Form::kStep : kCodeBias<typename Form::Dot>;
-  if (step != 0) run.offset = -step * reduce_sum(to_float(total));
+  run.scale = peak * (1.f / Dot::kLargest);
+  for (int group = 0; group < Groups; ++group)
+    run.offsets[group] = -offset_unit * reduce_sum(to_float(totals[group]));
+}
+
+template <class Dot, int Groups>
+__attribute__((noinline)) void quantize_row(const float* x, int64_t width, float offset_unit,
+                                            QuantizedRun<Dot, Groups>* to, int64_t stride) {
+  for (; width >= Dot::kBlock; width -= Dot::kBlock, x += Dot::kBlock, to += stride)
+    quantize(x, Dot::kBlock, offset_unit, *to);
+  if (width > 0) quantize(x, width, offset_unit, *to);
 }
 
 template <class Form>
@@ -67,29 +75,26 @@ const Register prepare({"prepare", 1 << kPrepared, 1, check, nullptr, run});
 void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
                  int64_t row, float* spare) {
   const int64_t width = matrix.depth();
+  const float* in = read_line(dtype, line, matrix.inputs, spare);
+  if (matrix.slots) {
+    const int32_t* order = matrix.order(packed);
+    for (int64_t k = 0; k < width; ++k)
+      spare[matrix.inputs + k] = uint32_t(order[k]) < matrix.inputs ? in[order[k]] : 0;
+    in = spare + matrix.inputs;
+  } else if (matrix.equalized()) {
+    map(
+        width, [](F value, F scale) { return value * scale; }, spare, in,
+        matrix.input_scales(packed));
+    in = spare;
+  }
   matrix.visit([&](auto form) {
     using Form = decltype(form);
-    const float* in = read_line(dtype, line, matrix.inputs, spare);
-    if (Form::kRepacked && matrix.slots) {
-      const int32_t* order = matrix.order(packed);
-      for (int64_t k = 0; k < width; ++k)
-        spare[matrix.inputs + k] = uint32_t(order[k]) < matrix.inputs ? in[order[k]] : 0;
-      in = spare + matrix.inputs;
-    } else if (Form::kEqualized) {
-      map(
-          width, [](F value, F scale) { return value * scale; }, spare, in,
-          matrix.input_scales(packed));
-      in = spare;
-    }
     auto* to = reinterpret_cast<typename Form::Run*>(block.runs) + row;
-    for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows) {
-      if constexpr (!Form::kQuantized)
+    if constexpr (Form::kQuantized)
+      quantize_row(in, width, Form::kOffsetUnit, to, block.rows);
+    else
+      for (int64_t k = 0; k < width; k += Form::kRun, to += block.rows)
         copy<Form>(in + k, std::min<int64_t>(Form::kRun, width - k), *to);
-      else if (width - k >= Form::kRun)
-        quantize<Form>(in + k, Form::kRun, *to);
-      else
-        quantize<Form>(in + k, width - k, *to);
-    }
   });
 }
 

@@ -1,6 +1,6 @@
 // Packs weights that are already quantized, with their values unchanged. Each call takes a band of
 // rows, so that the caller never holds more than that unpacked.
-#include "kernels/weights.h"
+#include "kernels/band.h"
 
 namespace cb {
 namespace {
@@ -45,7 +45,7 @@ enum { kPacked, kCodes, kScales, kZeros, kOrder };
 void check(Op& op) {
   const Matrix matrix(op);
   matrix.check_packed(op, kPacked);
-  op.require(matrix.repacked(), "this format is for pack");
+  op.require(matrix.repacked() && !matrix.in_blocks(), "this format is for pack or repack_blocks");
   const Tensor& codes = op.need_lines(kCodes, "codes", only(Dtype::u8), 2);
   const int64_t first = op.ints[3], rows = codes.shape[0];
   op.require(codes.width() == matrix.inputs && first >= 0 && first <= matrix.outputs - rows,
@@ -79,30 +79,18 @@ bool pack_row(const Op& op, const Matrix& matrix, Form form, int64_t row, int ou
 
 void run(const Op& op, Team& team) {
   const Matrix matrix(op);
-  char* packed = op.tensors[kPacked].data;
-  const int64_t first = op.ints[3], end = first + op.tensors[kCodes].shape[0];
-  const int64_t panel_bytes = matrix.panel_bytes();
-  if (first == 0) {
-    // Panels are shared out as in the product, so each is first touched on the node that reads it.
-    team.for_each(matrix.panels(),
-                  [&](int64_t p) { std::memset(packed + p * panel_bytes, 0, panel_bytes); });
-    if (team.thread() == 0)
-      std::copy_n(op.tensors[kOrder].as<int32_t>(), matrix.slots, matrix.order(packed));
-    team.barrier();
-  }
+  const Band band{op.tensors[kPacked].data, op.ints[3], op.tensors[kCodes].shape[0]};
   matrix.visit([&](auto form) {
-    if constexpr (form.kRepacked)
-      team.for_each(ceil_div(end, kPanel) - first / kPanel, [&](int64_t unit) {
-        const int64_t p = first / kPanel + unit, stop = std::min((p + 1) * kPanel, end);
-        for (int64_t row = std::max(p * kPanel, first); row < stop; ++row)
-          if (!pack_row(op, matrix, form, row - first, row % kPanel, packed + p * panel_bytes))
-            team.fail("repack: a code is too large for the format");
+    if constexpr (form.kRepacked && !kIsBlockFormat<decltype(form)>)
+      fill_band(matrix, band, op.tensors[kOrder], team, [&](int64_t row, int output, char* panel) {
+        if (!pack_row(op, matrix, form, row, output, panel))
+          team.fail("repack: a code is too large for the format");
       });
   });
 }
 
-// After the matrix's ints: the band's first row. The band at row 0 must come first, since it clears
-// the matrix. `order` names the input in each slot, or -1. Groups count slots, if there are any.
+// After the matrix's ints: the band's first row. `order` names the input in each slot, or -1.
+// Groups count slots, if there are any.
 const Register repack({"repack", 1 << kPacked, 0, check, run, nullptr});
 
 }  // namespace

@@ -3,8 +3,8 @@
 
 #include <tuple>
 
+#include "kernels/block_formats.h"
 #include "kernels/byte_codes.h"
-#include "kernels/unit.h"
 
 namespace cb {
 
@@ -61,11 +61,28 @@ struct IntegerCodes {
   static constexpr int kBits = Bits, kPerWord = 32 / Bits, kRun = Dot::kBlock;
   static constexpr int64_t kRunBytes = kRun / kPerWord * kPanel * sizeof(uint32_t);
 
-  struct Run {
-    typename Dot::Activation values[kRun];
-    float scale;
-    float offset;  // What each step of a zero point, or undoing kCodeBias, adds to the product.
-  };
+  static constexpr int kGroups = 1, kFewRows = Dot::kTileRows;
+  using Run = QuantizedRun<Dot, kGroups>;
+};
+
+// One run of a panel, in such a format.
+template <class Form>
+struct WordWeights : RunScales<1> {
+  using Dot = typename Form::Dot;
+
+  CB_INLINE WordWeights(Form form, const char* panel, int64_t run)
+      : words(reinterpret_cast<decltype(words)>(panel + form.codes_at(run))) {
+    CB_UNROLL
+    for (int half = 0; half < 2; ++half)
+      Form::read_tags(panel + form.tags_at(run), half, scales[0][half], offsets[0][half]);
+  }
+
+  CB_INLINE typename Dot::Vector unpack(int step, int half) const {
+    constexpr int kParts = Form::kPerWord / Dot::kDepth;
+    return Dot::unpack(load_as<U>(words[step / kParts][half]), step % kParts);
+  }
+
+  const uint32_t (*words)[2][kLanes];
 };
 
 // A quantized panel is a float32 scale per output, and then Groups. A weight is
@@ -75,7 +92,11 @@ template <int Bits, int GroupSize, class Dot>
 struct IntegerFormat : IntegerCodes<Bits, Dot> {
   static constexpr bool kRepacked = false, kEqualized = true, kZeroPoints = Bits == 4;
   static constexpr int kGroup = GroupSize, kRuns = kGroup / Dot::kBlock;
-  static constexpr float kStep = kZeroStep;
+  static constexpr Offset kOffset = kZeroPoints      ? Offset::kZeroPoint
+                                    : kCodeBias<Dot> ? Offset::kConstant
+                                                     : Offset::kNone;
+  static constexpr float kOffsetUnit = kZeroPoints ? kZeroStep : kCodeBias<Dot>;
+  using Weights = WordWeights<IntegerFormat>;
   static_assert(kGroup % Dot::kBlock == 0);
 
   struct Group {
@@ -92,7 +113,8 @@ struct IntegerFormat : IntegerCodes<Bits, Dot> {
   static int64_t codes_at(uint64_t run) {
     return tags_at(run) + sizeof(U) + run % kRuns * IntegerFormat::kRunBytes;
   }
-  // `zero` counts kSteps, from the codes as Dot::unpack gives them.
+  static int64_t stream_at(uint64_t run) { return codes_at(run); }
+  // `zero` counts kOffsetUnits, from the codes as Dot::unpack gives them.
   static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
     const U own = half ? load_as<U>(tags) >> 16 : load_as<U>(tags) & 0xffff;
     scale = tag_scale(own), zero = tag_zero_steps(own);
@@ -113,8 +135,10 @@ constexpr int kLargestShift = 3, kLargestGroup = 32 << kLargestShift;
 template <int Bits, class Dot>
 struct GridFormat : IntegerCodes<Bits, Dot> {
   static constexpr bool kRepacked = true, kEqualized = false, kZeroPoints = true;
-  static constexpr float kStep = 1;
-  static constexpr int64_t kHeader = 0, kTagBytes = 2 * sizeof(U);
+  static constexpr Offset kOffset = Offset::kZeroPoint;
+  static constexpr float kOffsetUnit = 1;
+  using Weights = WordWeights<GridFormat>;
+  static constexpr int64_t kTagBytes = 2 * sizeof(U);
   static constexpr int64_t kMostPerRun = kTagBytes + GridFormat::kRunBytes;
 
   explicit GridFormat(int shift) : shift(shift) {}
@@ -128,6 +152,7 @@ struct GridFormat : IntegerCodes<Bits, Dot> {
   int64_t codes_at(int64_t run) const {
     return ((run >> shift) + 1) * kTagBytes + run * GridFormat::kRunBytes;
   }
+  int64_t stream_at(int64_t run) const { return codes_at(run); }
   static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
     const U own = load_as<U>(tags + half * sizeof(U));
     scale = F(own & ~0xffu);
@@ -159,10 +184,12 @@ struct Float8Format {
 // The table of formats. A format's number is its place here, and FORMATS in kernels/formats.py
 // lists them in the same order. The float formats have the numbers of their dtypes. Each states:
 //   kQuantized  its product is in integers, so activations are quantized too;
-//   kRepacked   it holds a checkpoint's own codes, and is filled by `repack` instead of `pack`;
+//   kRepacked   it holds a checkpoint's own codes, and is filled by `repack` or `repack_blocks`;
 //   kEqualized  a scale for each input follows its last panel.
-using Formats = std::tuple<FloatFormat<float>, FloatFormat<BF16>, FloatFormat<F16>, Int8, Int4,
-                           GridFormat<8, Dot8>, GridFormat<4, Dot4>, Float8Format>;
+using Formats =
+    std::tuple<FloatFormat<float>, FloatFormat<BF16>, FloatFormat<F16>, Int8, Int4,
+               GridFormat<8, Dot8>, GridFormat<4, Dot4>, Float8Format, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+               Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Table32, Table16, IQ4_XS, MXFP4, NVFP4>;
 constexpr int kFormatCount = std::tuple_size_v<Formats>;
 
 // What the ints of every linear op start with. The first is format | shift << 8 | slots << 16.
@@ -199,10 +226,14 @@ struct Matrix {
   bool repacked() const {
     return visit([](auto f) { return f.kRepacked; });
   }
-  // How many scales each output of a repacked matrix has.
+  bool in_blocks() const {
+    return visit([](auto f) { return kIsBlockFormat<decltype(f)>; });
+  }
+  // How many scales each output of a quantized matrix has.
   int64_t groups() const {
     return visit([&](auto f) -> int64_t {
       if constexpr (f.kRepacked) return ceil_div(depth(), f.group());
+      if constexpr (f.kEqualized) return ceil_div(inputs, f.kGroup);
       return 0;
     });
   }

@@ -35,8 +35,11 @@ CB_INLINE void store_ints(int8_t* to, I x) {
   store_as(to, _mm_cvtsi128_si64(_mm_packs_epi16(words, words)));
 }
 
-CB_INLINE F load(const int8_t* from) {
-  return to_float(I(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from)))));
+CB_INLINE I load_ints(const int8_t* from) {
+  return I(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
+}
+CB_INLINE U look_up(const char* table, U bytes) {
+  return U(_mm256_shuffle_epi8(load_as<__m256i>(table), __m256i(bytes)));
 }
 CB_INLINE F load(const F16* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
 CB_INLINE void store(F16* to, F x) { store_as(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

@@ -27,8 +27,11 @@ CB_INLINE U load_u16(const void* from) { return U(_mm512_cvtepu16_epi32(load_as<
 CB_INLINE void store_ints(int16_t* to, I x) { store_as(to, _mm512_cvtsepi32_epi16(__m512i(x))); }
 CB_INLINE void store_ints(int8_t* to, I x) { store_as(to, _mm512_cvtsepi32_epi8(__m512i(x))); }
 
-CB_INLINE F load(const int8_t* from) {
-  return to_float(I(_mm512_cvtepi8_epi32(load_as<__m128i>(from))));
+CB_INLINE I load_ints(const int8_t* from) {
+  return I(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+}
+CB_INLINE U look_up(const char* table, U bytes) {
+  return U(_mm512_shuffle_epi8(load_as<__m512i>(table), __m512i(bytes)));
 }
 CB_INLINE F load(const F16* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
 CB_INLINE void store(F16* to, F x) { store_as(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

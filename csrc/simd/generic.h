@@ -24,6 +24,14 @@ CB_INLINE U load_u16(const void* from) {
   return __builtin_convertvector(load_as<Narrow>(from), U);
 }
 
+// Replaces each byte, which is below 16, by its entry in a table that is repeated to fill a vector.
+CB_INLINE U look_up(const char* table, U bytes) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
+  Bytes entries = {};
+  for (int i = 0; i < kLanes * 4; ++i) entries[i] = table[Bytes(bytes)[i]];
+  return U(entries);
+}
+
 // The values must fit.
 CB_INLINE void store_ints(float* to, I x) { store_as(to, to_float(x)); }
 CB_INLINE void store_ints(int8_t* to, I x) {

@@ -23,6 +23,10 @@ CB_INLINE bool any(I mask) { return vmaxvq_u32(U(mask)); }
 
 CB_INLINE U load_u16(const void* from) { return vmovl_u16(load_as<uint16x4_t>(from)); }
 
+CB_INLINE U look_up(const char* table, U bytes) {
+  return U(vqtbl1q_u8(load_as<uint8x16_t>(table), uint8x16_t(bytes)));
+}
+
 // The values must fit.
 CB_INLINE void store_ints(int16_t* to, I x) { store_as(to, vmovn_s32(x)); }
 CB_INLINE void store_ints(int8_t* to, I x) {

@@ -12,11 +12,12 @@ CB_INLINE F load(const BF16* from) { return F(load_u16(from) << 16); }
 
 // For four lanes. An instruction set with more has its own.
 template <class Four = U>
-CB_INLINE F load(const int8_t* from) {
+CB_INLINE I load_ints(const int8_t* from) {
   constexpr bool kSwapped = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__;
   const auto shifts = kSwapped ? Four{0, 8, 16, 24} : Four{24, 16, 8, 0};
-  return to_float(I((Four{} + load_as<uint32_t>(from)) << shifts) >> 24);
+  return I((Four{} + load_as<uint32_t>(from)) << shifts) >> 24;
 }
+CB_INLINE F load(const int8_t* from) { return to_float(load_ints(from)); }
 
 CB_INLINE void store(float* to, F x) { store_as(to, x); }
 

@@ -33,6 +33,10 @@ CB_INLINE U load_u16(const void* from) {
   return U(vec_mergeh(Halfwords(vec_splats(load_as<unsigned long long>(from))), Halfwords{}));
 }
 
+CB_INLINE U look_up(const char* table, U bytes) {
+  return U(vec_perm(load_as<Bytes>(table), load_as<Bytes>(table), Bytes(bytes)));
+}
+
 // The values must fit.
 CB_INLINE void store_ints(int16_t* to, I x) { store_as(to, Doublewords(vec_pack(x, x))[0]); }
 CB_INLINE void store_ints(int8_t* to, I x) {

@@ -45,6 +45,27 @@ class Linear {
     }
   }
 
+  // Of a BlockFormat, from its codes, tags, factors and table.
+  Linear(int format, int64_t outputs, int64_t inputs, std::vector<Tensor> parts)
+      : outputs(outputs),
+        inputs(inputs),
+        ints_{format, outputs, inputs},
+        packed_(Dtype::u8, {size(0)}) {
+    parts.insert(parts.begin(), packed_);
+    run(op("repack_blocks", parts, ints_));
+  }
+
+  // The same matrix, by way of its portable codes.
+  Linear exported_and_imported() const {
+    Linear other(outputs, inputs, ints_);
+    const Array codes(Dtype::u8, {outputs, inputs}), by_output(Dtype::f32, {outputs}),
+        by_input(Dtype::f32, {inputs});
+    const Array tags(Dtype::i32, {outputs, ceil_div(inputs, ints_[0] == kInt8 ? 64 : 32)});
+    run(op("export_codes", {packed_, codes, tags, by_output, by_input}, ints_));
+    run(op("import_codes", {other.packed_, codes, tags, by_output, by_input}, ints_));
+    return other;
+  }
+
   // The weights as they are held.
   std::vector<double> unpacked() const {
     Array ids(Dtype::i64, {outputs}), rows(Dtype::f32, {outputs, inputs});
@@ -80,6 +101,9 @@ class Linear {
   const int64_t outputs, inputs;
 
  private:
+  Linear(int64_t outputs, int64_t inputs, const std::vector<int64_t>& ints)
+      : outputs(outputs), inputs(inputs), ints_(ints), packed_(Dtype::u8, {size(0)}) {}
+
   int64_t size(int which) const {
     Array sizes(Dtype::i64, {1, 2});
     run(op("packed_sizes", {sizes}, ints_));
@@ -280,6 +304,94 @@ const Test repacked("quantized weights are repacked unchanged, and multiply righ
         expect_product(linear, x, 2e-5);
       }
     }
+});
+
+const Test portable("portable codes leave and return unchanged", [] {
+  for (Format format : {kInt8, kInt4}) {
+    const Linear linear(format, Array::random(Dtype::f32, {37, 301}));
+    expect(linear.exported_and_imported().unpacked() == linear.unpacked(),
+           "the values are the same");
+  }
+});
+
+enum class Tag { kHalf, kByte, kNibbles, kExponent, kFloat8 };
+
+struct Blocks {
+  int bits, group, zero;  // A zero of -1 stands for a table.
+  Tag tag;
+  bool minimum;
+};
+
+// The formats that follow kFloat8, in their order.
+constexpr Blocks kBlocks[] = {
+    {4, 32, 8, Tag::kHalf, false},    {4, 32, 0, Tag::kHalf, true},
+    {5, 32, 16, Tag::kHalf, false},   {5, 32, 0, Tag::kHalf, true},
+    {8, 32, 128, Tag::kHalf, false},  {2, 16, 0, Tag::kNibbles, true},
+    {3, 16, 4, Tag::kByte, false},    {4, 32, 0, Tag::kByte, true},
+    {5, 32, 0, Tag::kByte, true},     {6, 16, 32, Tag::kByte, false},
+    {4, 32, -1, Tag::kHalf, false},   {4, 16, -1, Tag::kHalf, false},
+    {4, 32, -1, Tag::kByte, false},   {4, 32, -1, Tag::kExponent, false},
+    {4, 16, -1, Tag::kFloat8, false},
+};
+
+Tensor bytes_of(Tensor rows) {
+  rows.shape[1] *= size_of(rows.dtype), rows.stride[0] *= size_of(rows.dtype);
+  rows.dtype = Dtype::u8;
+  return rows;
+}
+
+// Sets a random tag, and returns what it stands for. Of two nibbles, that is the lower.
+double random_tag(Tag kind, Array& tags, int64_t i) {
+  const int byte = uniform() * 256;
+  if (kind == Tag::kHalf) return tags.set(i, (byte - 128) / 64.), tags[i];
+  uint8_t& held = tags.as<uint8_t>()[i];
+  if (kind == Tag::kExponent) return held = 124 + byte % 5, std::ldexp(1, held - 128);
+  if (kind == Tag::kFloat8) return held = byte % 127, float8_value(held);
+  return held = byte, kind == Tag::kByte ? int8_t(byte) : byte % 16;
+}
+
+const Test blocks("formats with narrow scales hold their values, and multiply right", [] {
+  constexpr int64_t kOutputs = 35, kInputs = 320, kStored = 512;
+  int format = kFloat8;
+  for (const Blocks& form : kBlocks) {
+    describe("format", {++format});
+    const int pair = 1 + form.minimum, per_group = form.tag == Tag::kNibbles ? 1 : pair;
+    const bool has_factors = form.tag != Tag::kHalf && form.tag != Tag::kExponent;
+    Array codes(Dtype::u8, {kOutputs, kStored}), table(Dtype::u8, {16});
+    Array tags(form.tag == Tag::kHalf ? Dtype::f16 : Dtype::u8,
+               {kOutputs, kStored / form.group * per_group});
+    Array factors(form.tag == Tag::kFloat8 ? Dtype::f32 : Dtype::f16,
+                  {kOutputs, kStored / 256 * pair});
+    for (int i = 0; i < 16; ++i) table.as<int8_t>()[i] = 17 * i - 128;
+    for (int64_t i = 0; i < factors.numel(); ++i)
+      factors.set(i, has_factors ? (1 + i % 7) / 8. : 1);
+    std::vector<double> values;
+    for (int64_t start = 0, tag = 0; start < codes.numel(); start += form.group) {
+      const double scale = random_tag(form.tag, tags, tag++) * factors[start / 256 * pair];
+      double minimum = 0;
+      if (form.minimum)
+        minimum =
+            factors[start / 256 * pair + 1] *
+            (per_group == 2 ? random_tag(form.tag, tags, tag++) : tags.as<uint8_t>()[tag - 1] / 16);
+      for (int64_t i = start; i < start + form.group; ++i) {
+        // The first row has the largest codes, whose sums must not saturate.
+        const int code = codes.as<uint8_t>()[i] =
+            (i < kStored ? 0.9999 : uniform()) * (1 << form.bits);
+        const int steps = form.zero < 0 ? table.as<int8_t>()[code] : code - form.zero;
+        if (i % kStored < kInputs) values.push_back(scale * steps - minimum);
+      }
+    }
+    const Linear linear(
+        format, kOutputs, kInputs,
+        {codes, bytes_of(tags), bytes_of(factors), form.zero < 0 ? Tensor(table) : Tensor{}});
+    expect(linear.unpacked() == values, "the values are the same");
+    for (int rows : {1, 2, 5, 35}) {
+      Array x(Dtype::f32, {rows, kInputs});
+      for (int64_t i = 0; i < x.numel(); ++i)
+        x.set(i, rows > 1 && i < kInputs ? 1 : int(uniform() * 3) - 1);
+      expect_product(linear, x, 2e-5);
+    }
+  }
 });
 
 const Test bad_ids("an id outside a packed table is rejected", [] {

@@ -11,7 +11,7 @@ _ENDINGS = (".json", ".txt", ".safetensors", ".jinja")
 @cache
 def download(model: str) -> None:
     """File by file, at the commit that vLLM pins. Some mirrors list only a branch's files."""
-    if Path(model).exists() or model.startswith(("/", ".", "-")):
+    if Path(model).exists() or model.startswith(("/", ".", "-")) or "gguf" in model.lower():
         return
     commit = HfApi().model_info(model).sha
     for name in HfApi().list_repo_files(model):

@@ -16,6 +16,7 @@ PROMPTS = token_prompts([1, 31, 150])
 OPTIONS = {"skip_tokenizer_init": True, "max_num_batched_tokens": 96, "enable_prefix_caching": True}
 TOLERANCE = 1e-3
 LEAST_SPREAD = 2
+MOST_KL = 0.004
 
 
 def small_config(model_type: str, **overrides: Any) -> Any:
@@ -48,6 +49,17 @@ def small_model(directory: Path, model_type: str, **overrides: Any) -> str:
     return str(directory)
 
 
+@torch.no_grad()
+def quantizable(model_type: str, **overrides: Any) -> Any:
+    """Less sharp than the others, so that rounding activations to 8 bits does not upset it."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(small_config(model_type, **overrides))
+    for name, weight in model.named_parameters():
+        weight += torch.randn_like(weight) * (0.2 if "norm" in name else 0.02)
+    model.lm_head.weight *= 5
+    return model
+
+
 @torch.inference_mode()
 def errors_of(llm: Any, model: str) -> torch.Tensor:
     """Against transformers: of new prompts, and of the same again, now from the prefix cache.
@@ -68,6 +80,26 @@ def errors_of(llm: Any, model: str) -> torch.Tensor:
             for ours, row in zip(output.logprobs, rows, strict=True):
                 errors += [each.logprob - row[token] for token, each in ours.items()]
     return torch.stack(errors).abs()
+
+
+@torch.inference_mode()
+def divergence(llm, plain):
+    """Mean KL over a prompt that is cut across steps, and over the tokens decoded after it."""
+    params = SamplingParams(
+        temperature=0, max_tokens=8, logprobs=-1, prompt_logprobs=-1, detokenize=False
+    )
+    prompt = PROMPTS[-1]
+    (result,) = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+    ours = torch.tensor([[row[token].logprob for token in range(len(row))] for row in rows])
+    reference = AutoModelForCausalLM.from_pretrained(
+        plain, dtype=torch.float32, attn_implementation="eager"
+    )
+    logits = reference(
+        torch.tensor([[*prompt, *result.outputs[0].token_ids[:-1]]]), use_cache=False
+    ).logits[0]
+    assert logits.std() > LEAST_SPREAD
+    return (logits.softmax(-1) * (logits.log_softmax(-1) - ours)).sum(-1).mean()
 
 
 def native_share(llm: Any) -> float:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cpu_backend.kernels import formats, linear, repack
+from cpu_backend.kernels.grid_blocks import GridBlocks
 from cpu_backend.plugin.loader.file_pages import FilePages
 from cpu_backend.plugin.quantization.tensor import QuantizedTensor
 
@@ -14,9 +15,8 @@ def random_weight(name, outputs, inputs, kind=formats.GRID4, group=32, shuffled=
     scales = torch.randint(1, 256, (outputs, inputs // group)) / 4096
     zeros = torch.randint(2**kind.bits, scales.shape, dtype=torch.uint8)
     groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // group
-    blocks = repack.Blocks(
-        name, kind, codes.__getitem__, scales, zeros, torch.arange(outputs), groups
-    )
+    grids = (codes.__getitem__, scales, zeros, torch.arange(outputs), groups)
+    blocks = GridBlocks(name, kind, outputs, torch.arange(inputs), *grids)
     return QuantizedTensor.of(blocks, torch.float32), scales[:, groups] * (
         codes - zeros[:, groups].float()
     )
@@ -32,6 +32,7 @@ MOVES = {
     "fuse": lambda a, b: torch.cat([b[1:], a]),
     "stack experts": lambda a, b: torch.stack([a, b]).mT[1],
     "stack pairs": lambda a, b: torch.stack([a, b], 1).flatten(0, 1),
+    "choose inputs": lambda a, b: a[:, torch.tensor([40, 0, 1])],
     "choose rows": lambda a, b: a[torch.tensor([5, -1, 5])].index_select(0, torch.tensor([1, 0])),
 }
 OTHERS = {
@@ -39,7 +40,7 @@ OTHERS = {
     "one input": lambda a, b: a[:, 5],
     "mix inputs with rows": lambda a, b: a.reshape(24, 48),
     "join inputs": lambda a, b: torch.cat([a, b], 1),
-    "choose inputs": lambda a, b: a[:, torch.tensor([0, 1])],
+    "repeat an input": lambda a, b: a[:, torch.tensor([1, 1])],
     "join with floats": lambda a, b: torch.cat([a, torch.ones(1, 96)]),
     "copy": lambda a, b: torch.empty(12, 96).copy_(a),
 }
@@ -68,7 +69,7 @@ def test_parts_that_differ_become_segments(stacked, monkeypatch):
     plain = torch.cat([torch.zeros(80, 128), floats])
     if stacked:
         index, plain, expected = (torch.stack([each] * 2) for each in (index, plain, expected))
-    packed = repack.pack(fused.sources, index, plain)
+    packed, _ = repack.pack(fused.sources, index, plain)
     assert packed.layout == "grid4/32/0:40+grid4/32/128:20+grid8/64/0:20+float32:5"
     assert formats.parse_layout(packed.layout, 85) == packed.segments
     assert torch.equal(linear.unpack(packed, torch.float32), expected)

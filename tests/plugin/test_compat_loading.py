@@ -5,11 +5,11 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from transformers import Qwen3Config
+from transformers import Ministral3Config, Qwen3Config
 from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import AutoWeightsLoader
-from vllm.transformers_utils.config import checkpoint_has_lm_head
+from vllm.transformers_utils.config import checkpoint_has_lm_head, get_config
 
 
 def test_vllm_drops_a_bias_without_a_word():
@@ -33,3 +33,10 @@ def test_vllm_loses_the_base_in_an_override():
     apply = inspect.unwrap(ModelConfig._apply_dict_overrides)
     apply(config, {"rope_parameters": {"rope_type": "linear", "factor": 2.0}})
     assert "rope_theta" not in config.rope_parameters
+
+
+def test_vllm_misses_settings_that_lie_elsewhere(tmp_path):
+    Ministral3Config(architectures=["Ministral3ForCausalLM"]).save_pretrained(tmp_path)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4}')
+    config = get_config(tmp_path, trust_remote_code=False)
+    assert not {"quantization_config", "llama_4_scaling"} & vars(config).keys()

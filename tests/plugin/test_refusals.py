@@ -119,20 +119,15 @@ def compressed(form, **weights):
         ({"quant_method": "gptq", "bits": 3}, "gptq of 3 bits"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "layout marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "layout gemv"),
-        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("mxfp8-quantized", num_bits=8, type="float"), "mxfp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (compressed("pack-quantized", num_bits=2), "int2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_scheme_that_we_lack_is_refused(tmp_path, scheme, name):
-    with pytest.raises(Refusal, match=f"quantized with .*{name}.*Use a GPTQ.*cpu_int8"):
+    with pytest.raises(Refusal, match=f"quantized with .*{name}.*Use a GGUF.*cpu_int8"):
         configure(tmp_path, hf={"quantization_config": scheme})
-
-
-@pytest.mark.parametrize("model", ["smol.Q4_0.gguf", "some/smol-GGUF", "some/smol-GGUF:Q4_K_M"])
-def test_gguf_is_refused(model):
-    with pytest.raises(Refusal, match=r"GGUF.*Use a GPTQ"):
-        EngineArgs(model).create_engine_config()
 
 
 @pytest.mark.parametrize(

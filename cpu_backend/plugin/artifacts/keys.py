@@ -33,7 +33,7 @@ def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]
     shapes = {name: (str(t.dtype), t.shape) for name, t in model.state_dict().items()}
     return {
         "kind": "weights",
-        "model": settings.model,
+        "model": settings.model_weights or settings.model,
         "checkpoint": checkpoint_identity(files),
         "quantization": settings.quantization,
         "dtype": str(settings.dtype).removeprefix("torch."),

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import ValidationError
@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 
 from cpu_backend.errors import Refusal, Unbuildable
 from cpu_backend.plugin.compat.patching import Original
-from cpu_backend.plugin.quantization import scheme
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -34,7 +33,6 @@ def choose_definition(
     """The sweep covers each model that can get here, but for those with code of their own."""
     from vllm.logger import init_logger
 
-    scheme.refuse_gguf(str(args.model))
     spare = copy.copy(args)
     try:
         return configure(args, *more, **kwargs)
@@ -99,7 +97,7 @@ def refuse_architecture(explain: Original, registry: object, architectures: list
         ) from None
 
 
-def keep_rope_under_overrides(
+def _keep_rope_under_overrides(
     get_config: Original,
     name: str,
     trust_remote_code: bool,
@@ -123,6 +121,22 @@ def keep_rope_under_overrides(
     )
     rope_overrides.require_one_base(get_hf_file_to_dict("config.json", name, revision) or {})
     return rope_overrides.apply(lambda each: each.update(rope) or each, config)
+
+
+def complete_config(
+    get_config: Original, name: str, trust: bool, revision: str | None, *args: object, **kwargs: Any
+) -> PreTrainedConfig:
+    from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
+
+    from cpu_backend.plugin.quantization import settings_files
+
+    def read_file(file: str) -> dict[str, object] | None:
+        exists = file_or_path_exists(name, file, revision)
+        return get_hf_file_to_dict(file, name, revision) if exists else None
+
+    config = _keep_rope_under_overrides(get_config, name, trust, revision, *args, **kwargs)
+    settings_files.settle(config, read_file)
+    return config
 
 
 def keep_rope_under_dict_overrides(

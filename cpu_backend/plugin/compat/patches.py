@@ -11,6 +11,7 @@ from cpu_backend.plugin.compat import (
     command_line,
     distributed,
     engine,
+    gguf_models,
     loading,
     lora,
     outputs,
@@ -91,8 +92,23 @@ ENGINE = (
         "vllm.engine.arg_utils:EngineArgs.create_engine_config",
         around(loading.choose_definition),
         "vLLM turns to transformers' definition of a model only if it has none of its own, even if "
-        "its own needs a GPU, or keys that transformers does not save. And it fails on a GGUF "
-        "model's missing config.json before it asks the platform anything.",
+        "its own needs a GPU, or keys that transformers does not save.",
+    ),
+    Patch(
+        "vllm.config.model:ModelConfig.__post_init__",
+        around(gguf_models.describe_first),
+        "vLLM knows no GGUF. A config parser would not serve, since vLLM also looks for the "
+        "tokenizer, the stop tokens and the pooler in the model's folder.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:maybe_override_with_speculators",
+        around(gguf_models.skip_speculators),
+        "Before that, vLLM asks the hub for the config.json of REPO:Q4_K_M.",
+    ),
+    Patch(
+        "vllm.engine.arg_utils:get_model_path",
+        around(gguf_models.keep_name_offline),
+        "And under HF_HUB_OFFLINE, it looks for a repository of that name in the cache.",
     ),
     Patch(
         "vllm.engine.arg_utils:EngineArgs.create_model_config",
@@ -102,13 +118,15 @@ ENGINE = (
     ),
     Patch(
         "vllm.config.model:get_config",
-        around(loading.keep_rope_under_overrides),
-        "--hf-overrides loses a model's rope base, and no hook sees the config before and after.",
+        around(loading.complete_config),
+        "--hf-overrides loses a model's rope base, and no hook sees the config before and after. "
+        "vLLM also misses quantization settings in a file of their own, and would load gpt-oss's "
+        "MXFP4 into the layout of a GPU's kernel.",
     ),
     Patch(
         "vllm.config.model:ModelConfig._apply_dict_overrides",
         around(loading.keep_rope_under_dict_overrides),
-        "As above, for overrides that are dictionaries, which vLLM applies in another place.",
+        "Overrides that are dictionaries lose the rope base too, in another place.",
     ),
     Patch(
         "vllm.config.model:checkpoint_has_lm_head",

@@ -36,6 +36,7 @@ def refuse(config: VllmConfig) -> None:
         methods.require_ours(config.model_config.quantization)
     problems = [
         *_model_problems(config.model_config),
+        *_loading_problems(config),
         *_feature_problems(config),
         *_combination_problems(config),
         *_cache_problems(config),
@@ -64,6 +65,15 @@ def _model_problems(model: ModelConfig) -> Iterator[str]:
         yield f"{model.model} has no quantized weights to repack. Remove --quantization."
     if str(model.dtype) not in ("torch.float32", "torch.bfloat16", "torch.float16"):
         yield f"cpu-backend has no kernels for {model.dtype}. Use --dtype auto."
+
+
+def _loading_problems(config: VllmConfig) -> Iterator[str]:
+    scheme, load_format = (
+        methods.checkpoint_scheme(config.model_config),
+        config.load_config.load_format,
+    )
+    if scheme and scheme.method == "GGUF" and load_format not in ("auto", "dummy"):
+        yield f"A GGUF file is known by its first bytes. Remove --load-format {load_format}."
 
 
 def _feature_problems(config: VllmConfig) -> Iterator[str]:

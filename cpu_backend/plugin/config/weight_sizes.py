@@ -12,9 +12,8 @@ from cpu_backend.kernels.linear import packed_bytes
 from cpu_backend.plugin.config.meta_device import MetaTensors
 from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
 from cpu_backend.plugin.quantization import methods
-from cpu_backend.plugin.quantization.scheme import Scheme
+from cpu_backend.plugin.quantization.scheme import EXPORTED, Scheme
 
-_SCALE_BITS = 32
 _LARGEST_GROUP = 256
 
 
@@ -60,9 +59,12 @@ def weight_sizes(model: torch.nn.Module, config: VllmConfig) -> WeightSizes:
     packed = {id(each.weight) for each in matrices if each.role is not Role.ABSORBED}
     sizes.held += sum(each.nbytes for each in model.parameters() if id(each) not in packed)
     sizes.tables = sum(each.nbytes for each in model.buffers())
-    others = (each.weight.nbytes for each in matrices if each.role is not Role.TABLE)
+    unpacked = [each for each in matrices if not _is_never_unpacked(each, settings)]
+    others = [each.weight.nbytes for each in unpacked if each.role is not Role.TABLE]
     # Tables are packed last. A tensor of the checkpoint lies beside the place that it is copied to.
-    sizes.loading = sum(each.weight.nbytes for each in tables) + 2 * max(others, default=0)
+    sizes.loading = (
+        sum(each.weight.nbytes for each in unpacked) - sum(others) + 2 * max(others, default=0)
+    )
     return sizes
 
 
@@ -70,23 +72,41 @@ def _packed_bytes(matrix: Matrix, settings: ModelConfig, quantized: float) -> in
     *stacked, outputs, inputs = matrix.weight.shape
     size = math.prod(stacked) * packed_bytes(outputs, inputs, matrix.weight.dtype, matrix.bits)
     scheme = methods.checkpoint_scheme(settings)
-    if scheme is None or matrix.role is not Role.LAYER:
+    if scheme is None or matrix.bits:
+        return size
+    if bits := scheme.packed_bits.get(_role_name(matrix)):
+        return round(matrix.weight.numel() * bits / 8)
+    if matrix.role is not Role.LAYER or scheme.packed_bits:
         return size
     repacked = matrix.weight.numel() * _bits_of(scheme) / 8
     return round(quantized * repacked + (1 - quantized) * size)
 
 
+def _role_name(matrix: Matrix) -> str:
+    if matrix.role is Role.LAYER:
+        return "experts" if matrix.weight.ndim == 3 else "layers"
+    return "tables" if matrix.role is Role.TABLE else "others"
+
+
+def _is_never_unpacked(matrix: Matrix, settings: ModelConfig) -> bool:
+    scheme = methods.checkpoint_scheme(settings)
+    if scheme is None or scheme.bits >= 16:
+        return False
+    return _role_name(matrix) in scheme.packed_bits or scheme.method in EXPORTED
+
+
 def _bits_of(scheme: Scheme) -> float:
     """Of a repacked weight, with its share of a scale."""
     largest = 128 if scheme.method == "fp8" else _LARGEST_GROUP
-    return scheme.bits + _SCALE_BITS / min([*scheme.group_sizes, largest])
+    return scheme.bits + scheme.scale_bits / min([*scheme.group_sizes, largest])
 
 
 def _quantized_share(
     settings: ModelConfig, matrices: list[Matrix], model: torch.nn.Module, ranks: int
 ) -> float:
     """How much of the layers' weights the checkpoint has quantized. Its headers tell, if any."""
-    if methods.checkpoint_scheme(settings) is None:
+    scheme = methods.checkpoint_scheme(settings)
+    if scheme is None or scheme.packed_bits:
         return 0.0
     headers = get_safetensors_params_metadata(settings.model, revision=settings.revision)
     plain = sum(

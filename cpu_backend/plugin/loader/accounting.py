@@ -17,9 +17,9 @@ from cpu_backend.plugin.compat import patches
 from cpu_backend.plugin.loader import needless, resaved, token_head
 from cpu_backend.plugin.loader.file_pages import FilePages
 from cpu_backend.plugin.loader.read_counter import ReadCounter
-from cpu_backend.plugin.quantization import readers
+from cpu_backend.plugin.quantization import exported, readers
 from cpu_backend.plugin.quantization.readers import Weights
-from cpu_backend.plugin.quantization.scheme import Scheme
+from cpu_backend.plugin.quantization.scheme import EXPORTED, Scheme
 from cpu_backend.plugin.quantization.tensor import QuantizedTensor
 
 _CURE = "Check that config.json and --hf-overrides belong to these weights."
@@ -44,14 +44,10 @@ class Ledger:
         def load_weights(weights: Weights) -> object:
             if not getattr(model, "secondary_weights", None):  # Those may replace the first.
                 weights = _each_once(weights)
+            if scheme is not None:
+                weights = self._joined(weights, scheme)
             if not config.using_transformers_backend():
                 weights = resaved.as_published(model, config.hf_config, weights)
-            if scheme is not None:
-                # Only the name tells that vLLM's GPT-2 transposes its matrices as it loads them.
-                conv1d = config.hf_config.model_type == "gpt2"
-                weights = readers.join_quantized(
-                    weights, scheme, config.dtype, conv1d, self._pages.before_read
-                )
             return self._load(model, load, weights)
 
         model.load_weights = load_weights
@@ -92,6 +88,15 @@ class Ledger:
                 f"which would use only a part of it. {_CURE}"
             )
 
+    def _joined(self, weights: Weights, scheme: Scheme) -> Weights:
+        if scheme.method == "GGUF":
+            return weights
+        if scheme.method in EXPORTED:
+            return exported.join(weights, self._config.dtype, self._pages.before_read)
+        return readers.join_quantized(
+            weights, scheme, target_of(self._config), self._pages.before_read
+        )
+
     def _load(
         self, model: VllmModel, load: Callable[[Weights], object], weights: Weights
     ) -> object:
@@ -123,6 +128,8 @@ class Ledger:
     def _entered(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         vocabulary = self._config.get_vocab_size()
         for name, tensor in weights:
+            if isinstance(tensor, QuantizedTensor):
+                tensor = tensor.named(name)
             if isinstance(tensor, torch.Tensor):
                 self._shapes[name] = tensor.shape
                 # GPTQ's tools give every layer a bias, which is zero where the model has none.
@@ -176,6 +183,13 @@ class Ledger:
 
     def _describe(self, name: str) -> str:
         return f"{name} {list(self._shapes[name])}"
+
+
+def target_of(config: ModelConfig) -> readers.Target:
+    # Only the name tells that vLLM's GPT-2 transposes its matrices as it loads them.
+    return readers.Target(
+        config.dtype, config.get_hidden_size(), config.hf_config.model_type == "gpt2"
+    )
 
 
 def _each_once(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,15 +1,21 @@
 """Reads an ordinary checkpoint. vLLM opens the files, and we choose them as transformers does."""
 
 import re
+import time
 from functools import partial
 from pathlib import Path
 
 import torch
 from vllm.config import ModelConfig
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from cpu_backend.plugin.loader import files
+from cpu_backend.plugin.loader.gguf import location
+from cpu_backend.plugin.quantization.readers import Weights
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class CheckpointLoader(DefaultModelLoader):
@@ -19,11 +25,19 @@ class CheckpointLoader(DefaultModelLoader):
     def files_of(self, model: torch.nn.Module) -> list[str]:
         """Downloads them if need be."""
         config = self.model_config
+        if gguf := location.find(config.model_weights, token=config.hf_token):
+            return gguf.paths()
         allows_pickles = getattr(model, "fall_back_to_pt_during_load", True)
         patterns = getattr(model, "allow_patterns_overrides", None)
         return self._prepare_weights(config.model, None, config.revision, allows_pickles, patterns)[
             1
         ]
+
+    def get_all_weights(self, model_config: ModelConfig, model: torch.nn.Module) -> Weights:
+        if gguf := location.find(model_config.model_weights, token=model_config.hf_token):
+            self.counter_before_loading_weights = time.perf_counter()
+            return _gguf_weights(gguf, model_config.dtype)
+        return super().get_all_weights(model_config, model)
 
     def track_weights_loading(
         self, model: torch.nn.Module, loaded: set[str] | None, *args: object, **kwargs: object
@@ -72,3 +86,14 @@ class CheckpointLoader(DefaultModelLoader):
             return found or find(None)
         is_safetensors = chosen[0].suffix == ".safetensors"
         return str(folder), list(map(str, chosen)), is_safetensors, "model.safetensors.index.json"
+
+
+def _gguf_weights(gguf: location.Location, dtype: torch.dtype) -> Weights:
+    from cpu_backend.plugin.loader.gguf import families, weights
+
+    gguf.paths()
+    with gguf.opened() as model:
+        if cost := weights.cost_of_widening(model):
+            logger.warning(cost)
+        family = families.family_of(model)
+        yield from weights.read(model, family, families.config_of(model, family), dtype)

@@ -18,9 +18,10 @@ from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.loader import projector, token_head
 from cpu_backend.plugin.loader.accounting import Ledger
 from cpu_backend.plugin.loader.checkpoint import CheckpointLoader
-from cpu_backend.plugin.loader.packing import Packer, require_finite
+from cpu_backend.plugin.loader.packing import Packed, Packer, require_finite
 from cpu_backend.plugin.loader.shards.loading import ShardLoader
 from cpu_backend.plugin.quantization import methods
+from cpu_backend.plugin.quantization.tensor import received_by
 
 _OUR_READERS = {
     registry.DefaultModelLoader: CheckpointLoader,
@@ -33,15 +34,17 @@ class PackingLoader(BaseModelLoader):
 
     reader: ClassVar[type[BaseModelLoader]]
     client: ClassVar[StoreClient]
+    on_packed: Packed | None = None
 
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> torch.nn.Module:
         self.model_config = model_config
         self.weights = WeightArtifacts(vllm_config, self.client)
-        self._packer = Packer(methods.weight_bits(model_config.quantization), self.load_config)
+        self._packer = Packer(model_config, self.load_config)
+        self._packer.on_packed = self.on_packed
         try:
-            with closing(self._packer):
+            with closing(self._packer), received_by(self._packer.receive):
                 model = super().load_model(vllm_config, model_config, prefix)
             self._ledger.settle()
             for name, parameter in model.named_parameters():

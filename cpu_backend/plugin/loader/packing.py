@@ -10,7 +10,7 @@ from functools import partial, wraps
 
 import torch
 from tqdm import tqdm
-from vllm.config import LoadConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.reload.meta import CopyCounter
@@ -26,17 +26,28 @@ from cpu_backend.plugin.layers.linear import (
 from cpu_backend.plugin.layers.moe import PackedMoEMethod
 from cpu_backend.plugin.loader.files import missing
 from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
+from cpu_backend.plugin.quantization import methods
 from cpu_backend.plugin.quantization.scheme import CURE
-from cpu_backend.plugin.quantization.tensor import QuantizedTensor, received_by
+from cpu_backend.plugin.quantization.tensor import QuantizedTensor
 
 Loader = Callable[..., object]
+Packed = Callable[[linear.PackedWeight, list[repack.Source], torch.Tensor], None]
+"""Is told of a weight that was packed here, with the sources and the index of its rows."""
 
 
 class Packer:
     """Takes over the matrices of a model that has been built but not loaded."""
 
-    def __init__(self, bits: int | None, load_config: LoadConfig) -> None:
-        self._bits = bits
+    def __init__(self, model_config: ModelConfig, load_config: LoadConfig) -> None:
+        self._bits = bits = methods.weight_bits(model_config.quantization)
+        # vLLM compares such a head with the embedding, and takes such a classifier from its rows.
+        self.reads_tables = (
+            model_config.word_embeddings_untied_by_checkpoint
+            or model_config.convert_type == "classify"
+        )
+        self.quantizes = bits is not None
+        self.on_packed: Packed | None = None
+        self._by_address: dict[int, _Loading] = {}
         self._show_progress = bits is not None and enable_tqdm(load_config.use_tqdm_on_load)
         self._progress: tqdm | None = None
         self._total = 0
@@ -48,6 +59,8 @@ class Packer:
                 continue
             if id(matrix.weight) not in loading:
                 loading[id(matrix.weight)] = _Loading(matrix, self)
+                address = matrix.weight.untyped_storage().data_ptr()
+                self._by_address[address] = loading[id(matrix.weight)]
                 self._total += matrix.weight.numel()
             own, layer = loading[id(matrix.weight)], matrix.layer
             if isinstance(bias := getattr(layer, "bias", None), torch.Tensor):
@@ -67,6 +80,11 @@ class Packer:
                 module.quant_method = UnpackedLinearMethod()
             elif isinstance(module, LogitsProcessor):
                 module.head_dtype = None  # Any other value makes it read the unpacked weight.
+
+    def receive(self, target: torch.Tensor, source: QuantizedTensor) -> bool:
+        """Some loaders copy into a weight without calling its `weight_loader`."""
+        own = self._by_address.get(target.untyped_storage().data_ptr())
+        return own is not None and own.receive(target, source)
 
     def advance(self, weights: int) -> None:
         if not self._show_progress:
@@ -100,9 +118,11 @@ class _Loading:
             self._place[0] = matrix.layer.org_vocab_size
         self._size = weight.numel()
         self._arrived = 0
-        self._sources: list[repack.Blocks] = []
+        self._sources: list[repack.Source] = []
         self._row_index: torch.Tensor | None = None
         """Where each row's codes are, once quantized ones have arrived."""
+        self._has_values = True
+        """Whether `weight` holds all that has arrived."""
         weight.to_be_packed = True
         # Unlike malloc's, this memory starts as zeros and all goes back to the system when freed.
         weight.data = pages.fresh(weight.nbytes).view(weight.dtype).view(weight.shape)
@@ -126,7 +146,7 @@ class _Loading:
         **kwargs: object,
     ) -> object:
         self._require_loadable(loaded_weight)
-        with self._naming_its_place(), received_by(self._receive), CopyCounter() as counter:
+        with self._naming_its_place(), CopyCounter() as counter:
             result = load(param, loaded_weight, *args, **kwargs)
         self._arrived += counter.copied_numel
         if self._arrived >= self._size:
@@ -144,17 +164,33 @@ class _Loading:
     def pack(self) -> None:
         if self.weight.numel() == 0:
             return
+        index = self._row_index
+        if index is not None and self._is_table:
+            # A padding row is never read. As a copy of the first, it needs no segment of its own.
+            index = index.where(index != repack.NO_SOURCE, index[0])
         # Some loaders write without going through weight_loader; then only the values can tell.
-        if self._arrived < self._size and (self._arrived or not self.weight.any()):
+        is_whole = self._arrived >= self._size or (index is not None and index.min() >= 0)
+        if not is_whole and (self._arrived or not self.weight.any()):
             raise missing(self._name)
-        if self._row_index is None:
+        if index is None or self._has_values:
             require_finite(self._name, self.weight)
             self.weight.packed = linear.pack(self.weight.data, self._bits)
         else:
-            self.weight.packed = repack.pack(self._sources, self._row_index, self.weight.data)
-            if not all(segment.format.is_quantized for segment in self.weight.packed.segments):
-                require_finite(self._name, self.weight)
+            self.weight.packed = self._repacked(index)
+        if self._packer.on_packed and self._row_index is not None:
+            self._packer.on_packed(self.weight.packed, self._sources, self._row_index)
         self._free()
+
+    def _repacked(self, index: torch.Tensor) -> linear.PackedWeight:
+        try:
+            packed, has_plain_rows = repack.pack(self._sources, index, self.weight.data)
+        except ValueError as error:
+            raise Refusal(
+                f"{self._name} cannot be loaded: {error}. Download or export the checkpoint again."
+            ) from error
+        if has_plain_rows:
+            require_finite(self._name, self.weight)
+        return packed
 
     def pack_for(self, layer: torch.nn.Module) -> None:
         """Pack, unless the layer has since been tied to another weight."""
@@ -163,8 +199,8 @@ class _Loading:
         else:
             self._free()
 
-    def _receive(self, target: torch.Tensor, source: QuantizedTensor) -> bool:
-        """Note where the codes go, if `target` is made of whole rows of this weight."""
+    def receive(self, target: torch.Tensor, source: QuantizedTensor) -> bool:
+        """Note where the rows go, if `target` is made of whole ones. False asks for the values."""
         weight, dim = self.weight, source.input_dim
         inputs = weight.shape[-1]
         is_ours = target.untyped_storage().data_ptr() == weight.untyped_storage().data_ptr()
@@ -181,6 +217,12 @@ class _Loading:
             self._row_index = torch.full((self._size // inputs,), repack.NO_SOURCE)
         self._row_index[offsets // inputs] = repack.renumbered(source.row_index, len(self._sources))
         self._sources += source.sources
+        is_to_quantize = self._packer.quantizes and all(
+            each.kind.bits >= 16 for each in source.sources
+        )
+        if is_to_quantize or (self._is_table and self._packer.reads_tables):
+            return False
+        self._has_values = False
         return True
 
     def _free(self) -> None:

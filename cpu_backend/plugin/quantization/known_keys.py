@@ -1,6 +1,6 @@
 """The keys that a `quantization_config` may have. Any other might change what a weight means.
 
-They are those that transformers, optimum, AutoGPTQ, GPTQModel, AutoAWQ, auto-round and
+They are those that transformers, optimum, AutoGPTQ, GPTQModel, AutoAWQ, auto-round, ModelOpt and
 compressed-tensors write.
 """
 
@@ -47,6 +47,10 @@ FP8 = {
 COMPRESSED = {
     *("config_groups", "format", "global_compression_ratio", "quantization_status"),
     *("sparsity_config", "version"),
+}
+MODELOPT = {
+    *("config_groups", "exclude_modules", "group_size", "producer", "quant_algo"),
+    "quantized_layers",
 }
 COMPRESSED_GROUP = {"format", "input_activations", "output_activations", "targets", "weights"}
 COMPRESSED_WEIGHTS = {

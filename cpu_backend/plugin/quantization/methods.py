@@ -64,12 +64,14 @@ class Repacked(_Method):
     ) -> str:
         """vLLM offers each quantized checkpoint to a plugin's methods before its own."""
         scheme = read_scheme(hf_quant_cfg)
-        if weight_bits(user_quant):
+        if weight_bits(user_quant) and scheme.method == "GGUF" and scheme.bits >= 16:
+            return str(user_quant)
+        if weight_bits(user_quant) and user_quant != scheme.method:
             raise Refusal(
                 f"This checkpoint is already quantized, with {scheme.method}, and cpu-backend runs "
                 f"it as it is. Remove --quantization {user_quant}, or load the 16- or 32-bit one."
             )
-        return cls.name
+        return scheme.method if scheme.method in _METHODS else cls.name
 
 
 _METHODS = {method.name: method for method in (Int8, Int4, Repacked)}
@@ -93,4 +95,4 @@ def weight_bits(name: str | None) -> int | None:
 def checkpoint_scheme(model: ModelConfig) -> Scheme | None:
     """How the checkpoint is quantized, if it is."""
     config = model.model_arch_config.quantization_config
-    return read_scheme(config) if model.quantization == Repacked.name and config else None
+    return read_scheme(config) if config else None

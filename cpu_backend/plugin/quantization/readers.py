@@ -1,7 +1,9 @@
 """Joins the tensors of each quantized layer into the one `weight` that our model expects."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,8 +11,10 @@ import torch
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import formats
 from cpu_backend.kernels.formats import Kind
-from cpu_backend.kernels.repack import Blocks
-from cpu_backend.plugin.quantization.scheme import Scheme
+from cpu_backend.kernels.grid_blocks import GridBlocks
+from cpu_backend.kernels.repack import Source, bit_fields
+from cpu_backend.plugin.quantization import fp4
+from cpu_backend.plugin.quantization.scheme import CURE, Scheme
 from cpu_backend.plugin.quantization.tensor import QuantizedTensor
 
 Parts = dict[str, torch.Tensor]
@@ -18,12 +22,25 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 
 _CODES = ("qweight", "weight_packed", "weight")
 _BESIDE = ("qzeros", "scales", "g_idx", "weight_g_idx", "weight_shape", "weight_zero_point")
-_SCALES = ("weight_scale", "weight_scale_inv")
+_SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale")
+_PARTS = (*_CODES, *_BESIDE, *_SCALES)
+# A stack of experts is one parameter, so its parts are named by endings.
+_STACK = re.compile(r"(.*\.experts\.(?:gate_up|gate|up|down)_proj)(|_blocks|_scales?|_scale_inv)")
+_STACK_PARTS = {
+    "": "weight",
+    "_blocks": "weight_packed",
+    "_scale": "weight_scale",
+    "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
+}
 # Our kernels choose the scales of activations and of the KV cache as they run.
-RUN_TIME_SCALES = tuple(
-    f".{subject}_{number}"
-    for subject in ("activation", "input", "output", "q", "k", "v", "kv")
-    for number in ("scale", "zero_point")
+RUN_TIME_SCALES = (
+    *(
+        f".{subject}_{number}"
+        for subject in ("activation", "input", "input_global", "output", "q", "k", "v", "kv")
+        for number in ("scale", "zero_point")
+    ),
+    "_proj_activation_scale",
 )
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 _GRIDS = {4: formats.GRID4, 8: formats.GRID8}
@@ -43,59 +60,130 @@ class _Layer(NamedTuple):
     g_idx: torch.Tensor | None
 
 
+@dataclass(frozen=True)
+class Target:
+    """What the model expects of its weights."""
+
+    dtype: torch.dtype
+    hidden_size: int = 0
+    conv1d: bool = False
+    """Whether its blocks' matrices are [inputs, outputs]."""
+
+    def stacks_inputs_first(self, shapes: dict[str, torch.Size]) -> bool:
+        """Only the shapes tell. Of a layer's two stacks, at least one is not square."""
+        return any(
+            shape[2 if name.endswith("down_proj") else 1] == self.hidden_size
+            and shape[1] != shape[2]
+            for name, shape in shapes.items()
+            if _STACK.fullmatch(name) and name.endswith("proj") and len(shape) == 3
+        )
+
+
 def join_quantized(
     weights: Weights,
     scheme: Scheme,
-    dtype: torch.dtype,
-    conv1d: bool = False,
+    target: Target,
     before_read: Callable[[torch.Tensor], None] = lambda _: None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A layer's tensors may lie in different files, so all are opened first; they are mapped.
 
-    With `conv1d`, the model expects its blocks' weights as [inputs, outputs]. `before_read` is
-    told of each tensor of the checkpoint whose codes are about to be read.
+    `before_read` is told of each tensor of the checkpoint whose codes are about to be read.
     """
-    left = {name: tensor for name, tensor in weights if not name.endswith(RUN_TIME_SCALES)}
-    layers = {name.rpartition(".")[0] for name, tensor in left.items() if _is_codes(name, tensor)}
-    for name in list(left):
-        layer, _, part = name.rpartition(".")
-        if name not in left:
-            continue
-        if layer not in layers or part not in (*_CODES, *_BESIDE, *_SCALES):
-            yield name, left.pop(name)
-            continue
-        names = {part: f"{layer}.{part}" for part in (*_CODES, *_BESIDE, *_SCALES)}
-        parts = {part: left.pop(full) for part, full in names.items() if full in left}
-        transposed = conv1d and "qweight" in parts and not layer.endswith("lm_head")
-        try:
-            blocks = _blocks(names["weight"], _read(parts, scheme), scheme, before_read)
-        except (KeyError, IndexError, RuntimeError, ValueError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise Refusal(
-                f"{layer} cannot be read as {scheme.method}: {cause}. Check that the checkpoint is "
-                "complete and belongs to its config.json."
-            ) from error
-        weight = QuantizedTensor.of(blocks, dtype)
-        yield names["weight"], weight.T if transposed else weight
+    tensors = [each for each in weights if not each[0].endswith(RUN_TIME_SCALES)]
+    layers: dict[str, Parts] = {}
+    for name, tensor in tensors:
+        weight, part = _place(name)
+        layers.setdefault(weight, {})[part] = tensor
+    layers = {name: parts for name, parts in layers.items() if _has_codes(parts)}
+    inputs_first = target.stacks_inputs_first({name: each.shape for name, each in tensors})
+    for name, tensor in tensors:
+        weight, _ = _place(name)
+        if name.endswith("act.scales") and scheme.method == "awq":
+            _require_ones(name, tensor)
+        elif weight not in layers:
+            yield name, tensor
+        elif parts := layers[weight]:
+            layers[weight] = {}
+            try:
+                if _STACK.fullmatch(weight):
+                    joined = _stack(weight, parts, scheme, target, inputs_first, before_read)
+                else:
+                    flip = target.conv1d and "qweight" in parts and "lm_head" not in weight
+                    joined = QuantizedTensor.of(
+                        _source(weight, parts, scheme, before_read), target.dtype
+                    )
+                    joined = joined.T if flip else joined
+            except (KeyError, IndexError, RuntimeError, ValueError) as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise Refusal(
+                    f"{weight.removesuffix('.weight')} cannot be read as {scheme.method}: {cause}. "
+                    "Check that the checkpoint is complete and belongs to its config.json."
+                ) from error
+            yield weight, joined
 
 
-def _is_codes(name: str, tensor: torch.Tensor) -> bool:
-    part = name.rpartition(".")[2]
-    return part in _CODES and (part != "weight" or tensor.itemsize == 1)
+def _place(name: str) -> tuple[str, str]:
+    """The weight that a tensor may be a part of, and which part."""
+    if stack := _STACK.fullmatch(name):
+        return stack[1], _STACK_PARTS[stack[2]]
+    layer, _, part = name.rpartition(".")
+    return (f"{layer}.weight", part) if part in _PARTS else (name, "")
 
 
-def _read(parts: Parts, scheme: Scheme) -> _Layer:
+def _has_codes(parts: Parts) -> bool:
+    return any(part != "weight" or parts[part].itemsize == 1 for part in parts.keys() & _CODES)
+
+
+def _require_ones(name: str, scales: torch.Tensor) -> None:
+    if (scales != 1).any():
+        raise Refusal(
+            f"This AWQ checkpoint divides an activation by {name}, which cpu-backend cannot apply. "
+            + CURE.replace("AWQ, ", "")
+        )
+
+
+def _stack(
+    name: str,
+    parts: Parts,
+    scheme: Scheme,
+    target: Target,
+    inputs_first: bool,
+    before_read: Callable[[torch.Tensor], None],
+) -> torch.Tensor:
+    if "weight_packed" in parts:  # gpt-oss stores these by output, and expects them by input.
+        rows = {part: each.flatten(0, 1).flatten(1) for part, each in parts.items()}
+        source = _source(name, rows, scheme, before_read)
+        return QuantizedTensor.of(source, target.dtype, parts["weight_packed"].shape[:1]).mT
+    if inputs_first:
+        parts = {part: each.mT if each.ndim == 3 else each for part, each in parts.items()}
+        scheme = replace(scheme, block=scheme.block[::-1])
+    experts = (dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True))
+    sources = (_source(name, each, scheme, before_read) for each in experts)
+    stack = torch.stack([QuantizedTensor.of(source, target.dtype) for source in sources])
+    return stack.mT if inputs_first else stack
+
+
+def _source(
+    name: str, parts: Parts, scheme: Scheme, before_read: Callable[[torch.Tensor], None]
+) -> Source:
     """Each reader takes out the parts that it uses."""
-    if "qweight" in parts:
-        if scheme.method not in ("gptq", "awq"):
-            raise ValueError("it has a qweight, as GPTQ and AWQ do")
-        weight = (_awq if scheme.method == "awq" else _gptq)(parts, scheme)
+    source: Source
+    if fp4.holds(parts):
+        source = fp4.read(name, parts, before_read)
     else:
-        weight = (_packed if "weight_packed" in parts else _bytes)(parts, scheme)
+        source = _blocks(name, _read(parts, scheme), scheme, before_read)
     parts.pop("weight_shape", None)
     if parts:
         raise ValueError(f"it also has {' and '.join(parts)}, which this format does not")
-    return weight
+    return source
+
+
+def _read(parts: Parts, scheme: Scheme) -> _Layer:
+    if "qweight" not in parts:
+        return (_packed if "weight_packed" in parts else _bytes)(parts, scheme)
+    if scheme.method not in ("gptq", "awq"):
+        raise ValueError("it has a qweight, as GPTQ and AWQ do")
+    return (_awq if scheme.method == "awq" else _gptq)(parts, scheme)
 
 
 def _gptq(parts: Parts, scheme: Scheme) -> _Layer:
@@ -191,12 +279,12 @@ def _words(words: torch.Tensor) -> torch.Tensor:
 def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     """The unsigned fields of each row's int32 words, lowest first, as bytes."""
     octets = torch.from_numpy(words.contiguous().numpy().astype("<i4", copy=False).view("u1"))
-    return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), -1).flatten(1)
+    return octets if bits == 8 else bit_fields(octets, bits)
 
 
 def _blocks(
     name: str, layer: _Layer, scheme: Scheme, before_read: Callable[[torch.Tensor], None]
-) -> Blocks:
+) -> GridBlocks:
     """Checks that the layer's parts fit together, and finds the block of every weight."""
     kind, (outputs, inputs), stored, unpack, scales, zeros, g_idx = layer
     if not scales.is_floating_point() or not scales.float().isfinite().all():
@@ -219,7 +307,8 @@ def _blocks(
         return unpack(stored, rows)
 
     groups = _groups(outputs, len(scales), scheme.block[:1]), g_idx.long()
-    return Blocks(name, kind, read_codes, scales, zeros.expand_as(scales), *groups)
+    grids = (read_codes, scales, zeros.expand_as(scales), *groups)
+    return GridBlocks(name, kind, outputs, torch.arange(inputs), *grids)
 
 
 def _groups(count: int, groups: int, stated: Sequence[int]) -> torch.Tensor:

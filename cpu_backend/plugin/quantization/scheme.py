@@ -1,9 +1,7 @@
 """What a checkpoint's `quantization_config` says, as far as its tensors cannot."""
 
-import os
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from cpu_backend.errors import Refusal
@@ -13,10 +11,25 @@ if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
 
 CURE = (
-    "Use a GPTQ, AWQ, FP8 or compressed-tensors checkpoint of 4 or 8 bits, or the 16- or 32-bit "
-    "one with --quantization cpu_int8 or cpu_int4."
+    "Use a GGUF, GPTQ, AWQ, FP8, MXFP4, NVFP4 or compressed-tensors checkpoint, or the 16- or "
+    "32-bit one with --quantization cpu_int8 or cpu_int4."
 )
-_COMPRESSIONS = ("dense", "mixed-precision", "pack-", "int-", "float-", "naive-")
+GGUF = "cpu_gguf"
+MXFP4 = "cpu_mxfp4"
+"""What gpt-oss calls mxfp4. Under that name, vLLM would load it into a layout for GPUs."""
+EXPORTED = {"cpu_int8": 8, "cpu_int4": 4}
+EXPORT_VERSION = 1
+_COMPRESSIONS = (
+    "dense",
+    "mixed-precision",
+    "pack-",
+    "int-",
+    "float-",
+    "naive-",
+    "mxfp4-",
+    "nvfp4-",
+)
+_MODELOPT = ("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4", "mixed_precision")
 # auto-round's names for the layouts. Two of them store zero points as they are.
 _PACKINGS = {
     "auto": ("gptq", "gptq"),
@@ -33,9 +46,9 @@ _E4M3 = ("fp8", "e4m3", "float8_e4m3fn")
 @dataclass(frozen=True)
 class Scheme:
     method: str
-    """gptq, awq, compressed-tensors or fp8."""
+    """Such as gptq, awq, compressed-tensors or fp8."""
     bits: int
-    """The most that any layer has."""
+    """The most that any layer has. For GGUF, the least that a role has on average."""
     group_sizes: tuple[int, ...] = ()
     block: tuple[int, ...] = ()
     """The outputs and inputs that share a scale, where several outputs do."""
@@ -43,20 +56,17 @@ class Scheme:
     """What the stored zero points lack."""
     divides: bool = False
     """Whether `weight_scale_inv` divides the codes. Despite its name, it usually multiplies."""
-
-
-def refuse_gguf(model: str) -> None:
-    """A file, or a repository with or without a `:Q4_0`."""
-    named = re.search(r"[-_.]gguf(:\w+)?/?$", model, re.IGNORECASE)
-    if named and not os.path.exists(os.path.join(model, "config.json")):
-        raise _lacking("GGUF")
+    scale_bits: int = 32
+    """What a group's scale takes once it is packed."""
+    packed_bits: Mapping[str, float] = field(default_factory=dict)
+    """What a weight of "layers", "experts" or "tables" takes, where the settings tell."""
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme:
     """Refuses what cannot be run."""
     try:
         return _read(config)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise Refusal(
             f"The quantization_config in this checkpoint's config.json is malformed: {error}. "
             "Download or export the checkpoint again."
@@ -75,6 +85,17 @@ def _read(config: Mapping[str, Any]) -> Scheme:
         return _compressed(config)
     if method == "fp8":
         return _fp8(config)
+    if method == MXFP4:
+        known_keys.require_known(config, ())
+        return Scheme("mxfp4", 4, packed_bits={"experts": 4.25})
+    if method == "modelopt":
+        return _modelopt(config)
+    if method == GGUF:
+        return Scheme(
+            "GGUF", int(min(config["packed_bits"].values())), packed_bits=config["packed_bits"]
+        )
+    if method in EXPORTED:
+        return _exported(method, config)
     raise _lacking(method)
 
 
@@ -132,6 +153,27 @@ def _fp8(config: Mapping[str, Any]) -> Scheme:
     return Scheme("fp8", 8, block=() if divides else block, divides=divides)
 
 
+def _modelopt(config: Mapping[str, Any]) -> Scheme:
+    known_keys.require_known(config, known_keys.MODELOPT)
+    for part in (config, *(config.get("quantized_layers") or {}).values()):
+        _require(
+            str(part.get("quant_algo")).lower() in _MODELOPT, f"ModelOpt's {part.get('quant_algo')}"
+        )
+    if "nvfp4" in config["quant_algo"].lower():
+        return Scheme("modelopt", 4, (16,), scale_bits=10)
+    return Scheme("modelopt", 8, (128,))
+
+
+def _exported(method: str, config: Mapping[str, Any]) -> Scheme:
+    if (version := config.get("format_version")) != EXPORT_VERSION:
+        raise Refusal(
+            f"This export has format version {version}, and this cpu-backend reads version "
+            f"{EXPORT_VERSION}. Upgrade cpu-backend, or export the model again."
+        )
+    known_keys.require_known(config, ("format_version",))
+    return Scheme(method, EXPORTED[method])
+
+
 def _quantized_parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """The settings of the model, and of single layers that are not left in floats."""
     tables = (config.get(name) or {} for name in ("dynamic", "extra_config", "regex_config"))
@@ -157,6 +199,9 @@ def _compressed(config: Mapping[str, Any]) -> Scheme:
         max((each.num_bits for each in weights), default=16),
         _sizes(each.group_size for each in weights),
         tuple(next(iter(blocks), ())),
+        scale_bits=10
+        if any((each.type, each.num_bits) == ("float", 4) for each in weights)
+        else 32,
     )
 
 
@@ -166,12 +211,17 @@ def _weight_arguments(stated: Mapping[str, Any]) -> "QuantizationArgs":
 
     name = "compressed-tensors"
     known_keys.require_known(stated, known_keys.COMPRESSED_WEIGHTS)
-    _require_values(name, stated, strategy=("tensor", "channel", "group", "block"))
     # Its newest release refuses the actorder of older checkpoints, which their g_idx shows anyway.
     layout = ("type", "num_bits", "strategy", "group_size", "block_structure")
     read = QuantizationArgs(**{key: stated[key] for key in layout if stated.get(key) is not None})
     kind, bits = QuantizationType(read.type).value, read.num_bits
-    _require(bits == 8 or (kind, bits) == ("int", 4), f"{name} as {kind}{bits}")
+    _require(bits in (4, 8), f"{name} as {kind}{bits}")
+    if (kind, bits) != (
+        "float",
+        4,
+    ):  # Only NVFP4 has two levels of scales, and only MXFP4 exponents.
+        _require_values(name, stated, strategy=("tensor", "channel", "group", "block"))
+        _require("uint8" not in str(stated.get("scale_dtype")), f"{name} as MXFP{bits}")
     return read
 
 

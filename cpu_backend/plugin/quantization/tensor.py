@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch.utils import _pytree as pytree
 
 from cpu_backend.kernels import repack
-from cpu_backend.kernels.repack import Blocks
+from cpu_backend.kernels.repack import Source
 
 aten = torch.ops.aten
 
@@ -32,26 +33,32 @@ def received_by(receiver: Receiver) -> Iterator[None]:
 class QuantizedTensor(torch.Tensor):
     """Looks like a float tensor, but only refers to rows of blocks of codes.
 
-    It stays quantized while whole rows are moved, or their inputs are cut. Any other op sees its
+    It stays quantized while whole rows are moved, or inputs are chosen. Any other op sees its
     values. The inputs lie along `input_dim`, and `row_index` has size 1 there: see kernels/repack.
     """
 
-    sources: tuple[Blocks, ...]
+    sources: tuple[Source, ...]
     row_index: torch.Tensor
     input_dim: int
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, sources: Sequence[Blocks], row_index: torch.Tensor, input_dim: int, dtype: torch.dtype
+        cls, sources: Sequence[Source], row_index: torch.Tensor, input_dim: int, dtype: torch.dtype
     ) -> Self:
-        shape = _with(row_index.shape, input_dim, len(sources[0].input_groups))
+        shape = _with(row_index.shape, input_dim, len(sources[0].columns))
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=row_index.device)
         self.sources, self.row_index, self.input_dim = tuple(sources), row_index, input_dim
         return self
 
     @classmethod
-    def of(cls, blocks: Blocks, dtype: torch.dtype) -> Self:
-        return cls([blocks], torch.arange(len(blocks.output_groups))[:, None], 1, dtype)
+    def of(cls, source: Source, dtype: torch.dtype, stack: Sequence[int] = ()) -> Self:
+        """With `stack`, the source has the rows of several matrices, one after the other."""
+        index = torch.arange(source.outputs).view(*stack, -1, 1)
+        return cls([source], index, index.ndim - 1, dtype)
+
+    def named(self, name: str) -> Self:
+        sources = [replace(source, name=name) for source in self.sources]
+        return type(self)(sources, self.row_index, self.input_dim, self.dtype)
 
     def dequantized(self) -> torch.Tensor:
         index = self.row_index.movedim(self.input_dim, -1)
@@ -96,9 +103,9 @@ def _move(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     if op in (aten.view, aten._unsafe_view, aten.reshape):
         return _reshape(first, torch.empty(first.shape, device="meta").view(args[1]).shape)
     if op is aten.index_select:
-        return _select_rows(first, *args[1:])
+        return _select(first, *args[1:])
     if op is aten.index and all(each is None for each in args[1][:-1]):
-        return _select_rows(first, len(args[1]) - 1, args[1][-1])
+        return _select(first, len(args[1]) - 1, args[1][-1])
     if func.is_view and op not in (aten.as_strided, aten.to, aten.flatten, aten.unflatten):
         return _view(first, lambda tensor: func(tensor, *args[1:], **kwargs))
     return None
@@ -118,8 +125,9 @@ def _view(tensor: QuantizedTensor, view: Callable[[torch.Tensor], object]) -> ob
         start, step = int(kept.storage_offset()), kept.stride(dims[0])
         cut = slice(start, start + step * kept.shape[dims[0]], step)
         is_whole = kept.shape[dims[0]] == width
-        sources = [source if is_whole else source.cut(cut) for source in tensor.sources]
-        results.append(QuantizedTensor(sources, rows.narrow(dims[0], 0, 1), dims[0], tensor.dtype))
+        sources, index = repack.without_unused(tensor.sources, rows.narrow(dims[0], 0, 1))
+        sources = [source if is_whole else source.cut(cut) for source in sources]
+        results.append(QuantizedTensor(sources, index, dims[0], tensor.dtype))
     return pytree.tree_unflatten(results, structure)
 
 
@@ -132,10 +140,14 @@ def _reshape(tensor: QuantizedTensor, shape: Sequence[int]) -> QuantizedTensor |
     return None
 
 
-def _select_rows(tensor: QuantizedTensor, dim: int, ids: torch.Tensor) -> QuantizedTensor | None:
+def _select(tensor: QuantizedTensor, dim: int, ids: torch.Tensor) -> QuantizedTensor | None:
     dim %= tensor.ndim
-    if dim == tensor.input_dim or ids.ndim != 1:
+    if ids.ndim != 1:
         return None
+    if dim == tensor.input_dim:
+        sources = [source.cut(ids) for source in tensor.sources]
+        is_once = 0 < len(sources[0].columns.unique()) == len(ids)
+        return QuantizedTensor(sources, tensor.row_index, dim, tensor.dtype) if is_once else None
     index = tensor.row_index.movedim(dim, 0)[ids].movedim(0, dim)
     return QuantizedTensor(tensor.sources, index, tensor.input_dim, tensor.dtype)
 
@@ -145,7 +157,7 @@ def _join(op: object, tensors: Sequence[torch.Tensor], dim: int = 0) -> Quantize
     layouts = {(each.input_dim, each.shape[each.input_dim]) for each in parts}
     if len(parts) < len(tensors) or len(layouts) > 1:
         return None
-    sources: list[Blocks] = []
+    sources: list[Source] = []
     indices = []
     for part in parts:
         indices.append(repack.renumbered(part.row_index, len(sources)))

@@ -1,0 +1,30 @@
+// What all integer products share: activations and scales for one run of 32 inputs.
+#pragma once
+
+#include "kernels/unit.h"
+
+namespace cb {
+
+// How a format moves its codes away from the weights that they stand for.
+enum class Offset {
+  kNone,       // scale * code
+  kConstant,   // scale * (code - a constant of the format)
+  kZeroPoint,  // scale * (code - zero point)
+  kMinimum,    // scale * code - minimum
+};
+
+// A run has one or two groups of weights, each with scales of its own.
+template <class Dot, int Groups>
+struct QuantizedRun {
+  typename Dot::Activation values[Dot::kBlock];
+  float scale;
+  float offsets[Groups];  // What the constant, or each unit of the other offsets, adds.
+};
+
+// Of both halves of a panel. `offsets` are zero points or minimums.
+template <int Groups>
+struct RunScales {
+  F scales[Groups][2], offsets[Groups][2];
+};
+
+}  // namespace cb
