@@ -86,13 +86,15 @@ class AttentionTile {
   }
 
   // Takes in keys [begin, end), each of which some row must see: no other slot is ever multiplied.
-  void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end) {
-    attend(blocks, head, begin, end, [](int, int64_t, int64_t, float*) {});
+  // It fetches ahead among the keys before `limit`.
+  void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end, int64_t limit) {
+    attend(blocks, head, begin, end, limit, [](int, int64_t, int64_t, float*) {});
   }
 
   // Before the softmax, bias(row, first key, count, scores) may add to the scores of some keys.
   template <class Bias>
-  void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end, Bias&& bias) {
+  void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end, int64_t limit,
+              Bias&& bias) {
     const int64_t span = cache_.block_size % kSpan ? kBlockMultiple : kSpan;
     const auto page_of = [&](int64_t key) {
       return cache_.page(blocks[key / cache_.block_size], head);
@@ -100,7 +102,7 @@ class AttentionTile {
     for (int64_t start = begin / span * span; start < end; start += span) {
       const int64_t from = std::max(begin, start) - start, to = std::min(end - start, span);
       const int64_t token = start % cache_.block_size,
-                    later = start + span < end ? start + span : start;
+                    later = start + span < limit ? start + span : start;
       T *page = page_of(start), *next_keys = cache_.keys(page_of(later), later % cache_.block_size);
       // Rows that lie wholly before the span have nothing to add.
       int row = 0;
@@ -217,16 +219,27 @@ class AttentionTile {
 
   // A latent cache's values are its keys, turned round a panel at a time.
   void add_keys(int row, const Wide* keys, int64_t from, int64_t to) {
-    Wide turned[kSpan * kPanel] = {};
+    alignas(64) float turned[kSpan * kPanel];
     for (int64_t first = 0; first < cache_.value_size; first += kPanel) {
-      const int size = std::min<int64_t>(kPanel, cache_.value_size - first);
-      for (int64_t key = from; key < to; ++key) {
-        const Wide* column =
-            keys + key / kPanel * kPanel * cache_.key_size + panel_slot<T>(key % kPanel);
-        for (int d = 0; d < size; ++d)
-          turned[(key - from) * kPanel + panel_slot<T>(d)] = column[(first + d) * kPanel];
-      }
-      multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned, 0, to - from,
+      for (int64_t key = from / kPanel * kPanel; key < to; key += kPanel)
+        for (int64_t d = 0; d < kPanel; d += kLanes) {
+          F squares[2][kLanes];
+          CB_UNROLL
+          for (int i = 0; i < kLanes; ++i) {
+            F halves[2];
+            const int64_t dimension = std::min(first + d + i, cache_.value_size - 1);
+            load_panel(keys + key * cache_.key_size + dimension * kPanel, halves);
+            squares[0][i] = halves[0], squares[1][i] = halves[1];
+          }
+          CB_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            transpose(squares[half]);
+            CB_UNROLL
+            for (int i = 0; i < kLanes; ++i)
+              store(turned + (key + half * kLanes + i) * kPanel + d, squares[half][i]);
+          }
+        }
+      multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned + from * kPanel, 0, to - from,
                       sum(row) + first, stride_, true, Prefetch::of(turned, 0));
     }
   }

@@ -20,7 +20,7 @@ void in_turns(const Op& op, Team& team, int64_t rows, int64_t width, int64_t roo
               Take&& take) {
   const Segment segment(op, kSegment);
   Signal& own = segment.written(segment.lane(segment.rank));
-  bool& complete = *team.shared<bool>();
+  bool& complete = *team.shared<bool>(op);
   uint32_t turn = own.count.load();
   for (int64_t start = 0; start < rows * width; start += room, ++turn) {
     const int64_t size = std::min(room, rows * width - start);
@@ -68,7 +68,9 @@ void run_reduce(const Op& op, Team& team) {
     const float* so_far = values(segment, 0, turn) + at;
     for (int64_t peer = 1; peer < segment.ranks; ++peer, so_far = total)
       map(count, [](F a, F b) { return a + b; }, total, so_far, values(segment, peer, turn) + at);
-    write_line(out.dtype, out.at(row * out.stride[0] + column), count, so_far);
+    char* to = out.at(row * out.stride[0] + column);
+    write_line(out.dtype, to, count, so_far);
+    team.wrote(to, count * size_of(out.dtype));
   };
   in_turns(op, team, x.shape[0], x.width(), room, give, take);
 }
@@ -80,7 +82,7 @@ void check_reduce(Op& op) {
   op.require(x.shape[0] == out.shape[0] && x.width() == out.width() &&
                  (x.shape[1] == 1 || x.shape[1] == op.ints[1]),
              "x must be [rows, 1 or ranks, width], and out [rows, width]");
-  op.shared_bytes = sizeof(bool);
+  op.shared_bytes = sizeof(bool), op.nanoseconds = x.numel(), op.announces = true;
 }
 
 void run_gather(const Op& op, Team& team) {
@@ -104,7 +106,7 @@ void check_gather(Op& op) {
   const Tensor& x = op.need_lines(kX, "x", kFloats, 2);
   op.require(out.shape[0] == x.shape[0] && out.shape[1] == op.ints[1] && out.width() == x.width(),
              "x must be [rows, width], and out [rows, ranks, width]");
-  op.shared_bytes = sizeof(bool);
+  op.shared_bytes = sizeof(bool), op.nanoseconds = out.numel();
 }
 
 enum { kBytes, kLink };
@@ -134,10 +136,11 @@ void check_transfer(Op& op) {
   op.need_lines(kBytes, "the bytes", only(Dtype::u8), 1);
   op.require(op.ints[2] >= 0 && op.ints[2] < op.ints[1] && op.ints[2] != op.ints[0],
              "the peer must be another rank of the group");
+  op.nanoseconds = 0;  // More threads would not help.
 }
 
 // Answers a query: the bytes of a segment for this many ranks, and the most ranks there can be.
-void run_size(const Op& op, Team&, int64_t, int64_t) {
+void run_size(const Op& op, Team&, Part) {
   store_as(op.tensors[0].data,
            std::array<int64_t, 2>{Segment::bytes(op.ints[0]), Segment::kMostRanks});
 }

@@ -10,10 +10,10 @@ enum { kX = kStateInputs, kWeight, kBias };
 // The taps, inputs and sums of this many channels stay in L1.
 constexpr int64_t kChannels = 256;
 
-void convolve(const Op& op, const StateRequest& request, int64_t first, float* ring) {
+void convolve(const Op& op, const StateRequest& request, Range channels, float* ring, Team& team) {
   const Tensor &out = op.tensors[kStateOut], &x = op.tensors[kX], &weight = op.tensors[kWeight];
   const Dtype kept = op.tensors[kStates].dtype;
-  const int64_t taps = weight.shape[0], count = std::min(kChannels, x.width() - first);
+  const int64_t taps = weight.shape[0], first = channels.begin, count = channels.size();
   const auto input = [&](int64_t time) { return ring + time % taps * kChannels; };
   const auto in_state = [&](int64_t i) { return (i * x.width() + first) * size_of(kept); };
   for (int64_t i = 0; i < taps - 1; ++i) {
@@ -32,7 +32,9 @@ void convolve(const Op& op, const StateRequest& request, int64_t first, float* r
       map(
           count, [](F sum, F w, F value) { return fma(w, value, sum); }, sums, sums,
           weight.as<float>() + tap * weight.stride[0] + first, input(t + tap));
-    write_line(out.dtype, out.at(row * out.stride[0] + first), count, sums);
+    char* to = out.at(row * out.stride[0] + first);
+    write_line(out.dtype, to, count, sums);
+    team.wrote(to, count * size_of(out.dtype));
     // Later tokens see this input as the state would hold it, whether or not they are in this step.
     if (kept != Dtype::f32 && kept != x.dtype) {
       write_line(kept, reinterpret_cast<char*>(sums), count, input(t + taps - 1));
@@ -47,9 +49,12 @@ void run(const Op& op, Team& team) {
   std::vector<StateRequest> requests;
   if (!read_state_requests(op, team, requests)) return;
   float* ring = team.scratch<float>(op.tensors[kWeight].shape[0] * kChannels);
-  team.for_each(
-      ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
-      [&](int64_t unit, int64_t i) { convolve(op, requests[i], unit * kChannels, ring); });
+  const int64_t width = op.tensors[kX].width();
+  const int64_t size = std::min(kChannels, round_up(ceil_div(width, team.size()), kLineGrain));
+  if (width == 0) return;
+  team.for_each(ceil_div(width, size), requests.size(), [&](int64_t unit, int64_t i) {
+    convolve(op, requests[i], {unit * size, std::min(width, (unit + 1) * size)}, ring, team);
+  });
 }
 
 void check(Op& op) {
@@ -60,6 +65,7 @@ void check(Op& op) {
   op.require(weight.shape[0] > 0 && weight.width() == x.width(), "weight must be [taps, channels]");
   op.allow_vector(kBias, "bias", only(Dtype::f32), x.width());
   check_states(op, (weight.shape[0] - 1) * x.width());
+  op.nanoseconds = x.numel() * weight.shape[0], op.announces = true;
 }
 
 const Register convolution({"convolution", 1 << kStateOut | 1 << kStates, 0, check, run, nullptr});

@@ -81,8 +81,8 @@ void attend(const Op& op, Team& team, const KvCache<float>& cache, const int32_t
     tile.add_row({first_key(row), last_key(row), row / group, slope}, query.dtype, line(query, row),
                  op.floats[0]);
   }
-  tile.attend(blocks + sequence.first_block, kv_head, first_key(first),
-              last_key(first + rows - 1) + 1, bias);
+  const int64_t end = last_key(first + rows - 1) + 1;
+  tile.attend(blocks + sequence.first_block, kv_head, first_key(first), end, end, bias);
   const Tensor& sinks = op.tensors[kSinks];
   for (int64_t r = 0; r < rows; ++r) {
     auto softmax = tile.softmax(r);
@@ -112,7 +112,7 @@ void run(const Op& op, Team& team) {
   };
   std::vector<int32_t> blocks(block_count);
   std::iota(blocks.begin(), blocks.end(), 0);
-  const Tensor pages = scratch_cache(op, team.shared<char>());
+  const Tensor pages = scratch_cache(op, team.shared<char>(op));
   const KvCache<float> cache(pages, key.width(), value.width());
 
   team.for_each(kv_heads * block_count, [&](int64_t unit) {

@@ -13,10 +13,10 @@ void check(Op& op) {
              "out must be as wide as the table");
 }
 
-void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds], &table = op.tensors[kTable];
   float* spare = team.scratch<float>(out.width());
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     int64_t id = ids.index(row * ids.step());
     if (id < 0 && op.ints[0]) id += table.shape[0];
     if (id < 0 || id >= table.shape[0]) return team.fail("gather: an id lies outside the table");

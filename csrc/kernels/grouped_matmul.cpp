@@ -11,82 +11,123 @@ namespace {
 enum { kOut, kX, kIds, kPacked, kBias };
 
 // The (t, k) pairs sorted by matrix, and cut into row blocks.
-struct Schedule {
+class Schedule {
+ public:
   struct Block {
     int64_t matrix, first, rows;
+    int64_t cost_before;
+
+    int64_t cost() const { return rows + kReadingCost; }
   };
 
   bool make(const Tensor& ids, int64_t matrices) {
-    const int64_t choices = ids.width(), count = ids.numel();
-    const auto id = [&](int64_t pair) {
-      return ids.index(pair / choices * ids.stride[0] + pair % choices * ids.stride[1]);
-    };
-    places.assign(matrices + 1, 0);
-    for (int64_t pair = 0; pair < count; ++pair) {
-      if (id(pair) < 0 || id(pair) >= matrices) return false;
-      ++places[id(pair) + 1];
+    choices_.reserve(ids.numel());
+    for (int32_t t = 0; t < ids.shape[0]; ++t)
+      for (int32_t k = 0; k < ids.width(); ++k) {
+        const int64_t matrix = ids.index(t * ids.stride[0] + k * ids.stride[1]);
+        if (matrix < 0 || matrix >= matrices) return false;
+        choices_.push_back({int32_t(matrix), t, k});
+      }
+    sort(matrices);
+    blocks_.reserve(std::min<int64_t>(matrices, choices_.size()));
+    for (size_t place = 0; place < choices_.size(); ++place) {
+      const int64_t matrix = choices_[place].matrix;
+      if (blocks_.empty() || blocks_.back().matrix != matrix || blocks_.back().rows == kRowBlock)
+        blocks_.push_back({matrix, int64_t(place), 0, cost()});
+      ++blocks_.back().rows;
     }
-    std::partial_sum(places.begin(), places.end(), places.begin());
-    blocks.clear();
-    for (int64_t m = 0; m < matrices; ++m)
-      for (int64_t first = places[m]; first < places[m + 1]; first += kRowBlock)
-        blocks.push_back({m, first, std::min(kRowBlock, places[m + 1] - first)});
-    pairs.resize(count);
-    for (int64_t pair = 0; pair < count; ++pair) pairs[places[id(pair)]++] = pair;
     return true;
   }
 
-  std::vector<int64_t> pairs, places;
-  std::vector<Block> blocks;
+  const std::vector<Block>& blocks() const { return blocks_; }
+  int64_t cost() const {
+    return blocks_.empty() ? 0 : blocks_.back().cost_before + blocks_.back().cost();
+  }
+
+  // Of `takes` items for each block in turn, the one before which they cost about `spent`.
+  int64_t item_at(int64_t spent, int64_t takes) const {
+    const Block& block = std::partition_point(blocks_.begin(), blocks_.end(), [&](const Block& b) {
+      return b.cost_before * takes <= spent;
+    })[-1];
+    const int64_t inside = (spent - block.cost_before * takes + block.cost() / 2) / block.cost();
+    return (&block - blocks_.data()) * takes + inside;
+  }
+
+  char* line(const Tensor& of, const Block& block, int64_t row) const {
+    const Choice& choice = choices_[block.first + row];
+    return of.at(choice.token * of.stride[0] + choice.rank * of.stride[1]);
+  }
+
+ private:
+  // Reading a matrix takes as long as multiplying it by so many rows.
+  static constexpr int64_t kReadingCost = 3;
+
+  struct Choice {
+    int32_t matrix, token, rank;
+  };
+
+  // The choices of one token need no sorting, since they differ.
+  void sort(int64_t matrices) {
+    if (choices_.empty() || choices_.back().token == 0) return;
+    std::vector<int32_t> places(matrices + 1);
+    for (const Choice& choice : choices_) ++places[choice.matrix + 1];
+    std::partial_sum(places.begin(), places.end(), places.begin());
+    std::vector<Choice> sorted(choices_.size());
+    for (const Choice& choice : choices_) sorted[places[choice.matrix]++] = choice;
+    choices_.swap(sorted);
+  }
+
+  std::vector<Choice> choices_;
+  std::vector<Block> blocks_;
 };
 
+// A node owns the same panels of every matrix. Its threads take the blocks one after the other, so
+// each meets few of them, and prepares those for itself. That is cheaper than a barrier.
 void run(const Op& op, Team& team) {
   const Tensor &out = op.tensors[kOut], &x = op.tensors[kX], &bias = op.tensors[kBias];
   const Tensor& packed = op.tensors[kPacked];
   const Matrix matrix(op);
-  // Every thread sorts for itself, which is cheaper than a barrier.
-  static thread_local Schedule schedule;
+  Schedule schedule;
   if (!schedule.make(op.tensors[kIds], packed.shape[0]))
     return team.fail("grouped_matmul: an id lies outside the stack");
-  const auto line = [&](const Tensor& of, int64_t place) {
-    const int64_t pair = schedule.pairs[place];
-    return of.at(pair / of.shape[1] * of.stride[0] + pair % of.shape[1] * of.stride[1]);
-  };
-  const auto rows_of = [&, bytes = matrix.row_bytes()](const Schedule::Block& block) {
-    return RowBlock{team.shared<char>() + block.first * bytes, block.rows};
+  const int64_t blocks = schedule.blocks().size();
+  if (blocks == 0) return;
+
+  const Range node = team.node(), all{0, matrix.panels()};
+  const Range owned{all.share(node.begin, team.size()).begin, all.share(node.end, team.size()).begin};
+  const int64_t take =
+      panels_per_take(owned.size() * blocks / node.size(), op.tensors[kIds].numel() / blocks);
+  const int64_t takes = ceil_div(owned.size(), take);
+  const auto share_of = [&](int owner) {
+    if (takes == 0) return Range{};
+    const Range cost = Range{0, schedule.cost() * takes}.share(owner - node.begin, node.size());
+    return Range{schedule.item_at(cost.begin, takes), schedule.item_at(cost.end, takes)};
   };
 
-  float* spare = team.scratch<float>(std::max(matrix.inputs + matrix.slots, kRowBlock * kSumWidth));
-  team.for_each(schedule.blocks.size(), [&](int64_t number) {
-    const Schedule::Block& block = schedule.blocks[number];
+  const int64_t room = round_up(std::max(matrix.inputs + matrix.slots, kRowBlock * kSumWidth), 32);
+  const int64_t row_bytes = matrix.row_bytes();
+  const int64_t most_rows = std::min(kRowBlock, op.tensors[kIds].numel());
+  float* spare = team.scratch<float>(room + ceil_div(most_rows * row_bytes, sizeof(float)));
+  const Schedule::Block* prepared = nullptr;
+  team.share_out(share_of, [&](Range share, int64_t i) {
+    const Schedule::Block& block = schedule.blocks()[(share.begin + i) / takes];
+    const RowBlock rows{reinterpret_cast<char*>(spare + room), block.rows};
+    char* weights = packed.row(block.matrix);
+    for (int64_t r = 0; prepared != &block && r < block.rows; ++r)
+      prepare_row(matrix, weights, x.dtype, schedule.line(x, block, r), {0, matrix.inputs}, rows, r,
+                  spare);
+    prepared = &block;
+    const int64_t first = owned.begin + (share.begin + i) % takes * take;
+    const Range panels{first, std::min(first + take, owned.end)};
+    multiply_rows(matrix, weights, rows, panels, {0, matrix.depth()}, spare);
+    const bool again = block.first > 0 && (&block)[-1].matrix == block.matrix;
+    team.count(again ? kRepeatedReads : kFirstReads, panels.size() * packed.width() / all.end);
+    team.count(kActivationReads, block.rows * row_bytes);
+    const SumWriter writer(matrix, panels, bias.dtype,
+                           bias.present() ? bias.row(block.matrix) : nullptr);
     for (int64_t r = 0; r < block.rows; ++r)
-      prepare_row(matrix, packed.row(block.matrix), x.dtype, line(x, block.first + r),
-                  rows_of(block), r, spare);
+      writer.write(out.dtype, schedule.line(out, block, r), spare + r * kSumWidth, team);
   });
-  team.barrier();
-
-  if (schedule.blocks.empty()) return;
-  const int64_t panels = matrix.panels(), blocks = schedule.blocks.size();
-  const int64_t take = panels_per_take(panels, schedule.pairs.size() / blocks, team.size());
-  const int64_t takes = ceil_div(panels, take);
-  const auto multiply = [&](int64_t unit, int64_t number) {
-    const Schedule::Block& block = schedule.blocks[number];
-    const int64_t first = unit * take, count = std::min(take, panels - first);
-    multiply_rows(matrix, packed.row(block.matrix), rows_of(block), first, count, spare);
-    const int64_t column = first * kPanel;
-    const int64_t columns = std::min(count * kPanel, matrix.outputs - column);
-    float offsets[kSumWidth] = {};
-    if (bias.present())
-      widen_line(bias.dtype, bias.at(block.matrix * bias.stride[0] + column), columns, offsets);
-    for (int64_t r = 0; r < block.rows; ++r)
-      write_sums(out.dtype, line(out, block.first + r) + column * size_of(out.dtype), columns,
-                 spare + r * kSumWidth, offsets);
-  };
-  // A thread owns the same panels of every matrix, unless the matrices are too small to go round.
-  if (takes >= team.size())
-    team.for_each(takes, blocks, multiply);
-  else
-    team.for_each(takes * blocks, [&](int64_t item) { multiply(item % takes, item / takes); });
 }
 
 void check(Op& op) {
@@ -108,7 +149,10 @@ void check(Op& op) {
     op.require(bias.shape[0] == packed.shape[0] && bias.width() == matrix.outputs,
                "bias must be [matrices, outputs]");
   }
-  op.shared_bytes = ids.numel() * matrix.row_bytes();
+  op.require(std::max(ids.numel(), packed.shape[0]) < INT32_MAX, "there are too many ids or matrices");
+  op.nanoseconds = std::min(ids.numel(), packed.shape[0]) * matrix.nanoseconds(1) +
+                   matrix.nanoseconds(ids.numel());
+  op.announces = true;
 }
 
 const Register grouped_matmul({"grouped_matmul", 1 << kOut, 0, check, run, nullptr});

@@ -108,11 +108,14 @@ class IntegerProduct {
   using Tiles = IntegerTiles<Dot, Form::kGroups, Form::kOffset>;
 
  public:
-  // c[rows][panels * kPanel] = runs x panels. The panels advance together: a core reads several
+  // c[rows][panels * kPanel] (+)= runs x panels, over some of the inputs.
+  // The panels advance together: a core reads several
   // streams faster than one, and each run of activations is used again while it is in L1.
   static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
-                       int64_t inputs, float* c, int64_t c_stride) {
-    const Panels all{form, first, form.panel_bytes(inputs), panels, ceil_div(inputs, Form::kRun)};
+                       int64_t panel_bytes, Range inputs, float* c, int64_t c_stride, bool add) {
+    const Range own{inputs.begin / Form::kRun, ceil_div(inputs.end, Form::kRun)};
+    const Panels all{form, first, panel_bytes, panels, own};
+    runs += own.begin * rows;
     F sums[kMostPanels * kRowBlock][2];
     std::memset(sums, 0, panels * rows * sizeof sums[0]);
     if (rows <= Form::kFewRows)
@@ -124,7 +127,8 @@ class IntegerProduct {
         for (int half = 0; half < 2; ++half) {
           F sum = sums[p * rows + r][half];
           if (Form::kEqualized) sum *= load_as<F>(first + p * all.bytes + half * sizeof(F));
-          store(c + r * c_stride + p * kPanel + half * kLanes, sum);
+          float* to = c + r * c_stride + p * kPanel + half * kLanes;
+          store(to, add ? load(to) + sum : sum);
         }
   }
 
@@ -142,7 +146,8 @@ class IntegerProduct {
 
     Form form;
     const char* first;
-    int64_t bytes, count, runs;
+    int64_t bytes, count;
+    Range runs;
   };
 
   // Unpacks the weights in registers, on their way from memory. Inlined, this and many_rows would
@@ -150,7 +155,7 @@ class IntegerProduct {
   template <int Rows>
   static __attribute__((noinline)) void few_rows(const Run* runs, const Panels panels,
                                                  F (*sums)[2]) {
-    for (int64_t run = 0; run < panels.runs; ++run, runs += Rows)
+    for (int64_t run = panels.runs.begin; run < panels.runs.end; ++run, runs += Rows)
       for (int64_t p = 0; p < panels.count; ++p) {
         const Weights weights = panels.read(p, run);
         const auto source = [&](int step, int half) __attribute__((always_inline)) {
@@ -164,7 +169,7 @@ class IntegerProduct {
   static __attribute__((noinline)) void many_rows(int64_t rows, const Run* runs,
                                                   const Panels panels, F (*sums)[2]) {
     [[maybe_unused]] const UnitSession<Dot> session;
-    for (int64_t run = 0; run < panels.runs; ++run, runs += rows)
+    for (int64_t run = panels.runs.begin; run < panels.runs.end; ++run, runs += rows)
       for (int64_t p = 0; p < panels.count; ++p) {
         const Weights weights = panels.read(p, run);
         typename Dot::Vector unpacked[Tiles::kSteps][2];

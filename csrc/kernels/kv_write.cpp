@@ -23,16 +23,18 @@ void check(Op& op) {
   const int64_t width = cache.width() - (cache.dtype == Dtype::u8) * kScaleBytes;
   op.require((width > key.width()) == op.tensors[kValue].present(),
              "values go with a cache that has room for them, and only with that");
+  cut_second_dimension(op, 2);
+  op.nanoseconds = 2 * key.numel();  // Each value of a key goes to a line of its own.
 }
 
-void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run(const Op& op, Team& team, Part part) {
   const Tensor &key = op.tensors[kKey], &slots = op.tensors[kSlots];
   with_cache(op.tensors[kCache], key.width(), value_size(op), op.ints[0], [&](const auto& cache) {
-    for (int64_t row = begin; row < end; ++row) {
+    for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
       const int64_t slot = slots.index(row * slots.step());
       if (slot >= cache.tensor.shape[0] * cache.block_size)
         return team.fail("write_kv: a slot lies outside the cache");
-      for (int64_t head = 0; slot >= 0 && head < key.shape[1]; ++head)
+      for (int64_t head = part.places.begin; slot >= 0 && head < part.places.end; ++head)
         cache.write(slot, key, op.tensors[kValue], row, head);
     }
   });

@@ -10,6 +10,9 @@
 
 namespace cb {
 
+// Parts of a line start at multiples of this, so that no two share a cache line.
+constexpr int64_t kLineGrain = 32;
+
 // Calls body(T{}) with the element type of a float dtype.
 template <class Body>
 CB_INLINE void with_float_type(Dtype dtype, Body&& body) {
@@ -66,14 +69,21 @@ inline void write_line(Dtype dtype, char* line, int64_t count, const float* valu
       dtype, [&](auto type) { map(count, same, reinterpret_cast<decltype(type)*>(line), values); });
 }
 
-// Calls body(lines) for each line in rows [begin, end) of the op's first N tensors, which agree in
-// all dimensions but the last. An absent tensor's line is null.
+// Lets an op whose first `count` tensors have one shape be cut along their second dimension.
+inline void cut_second_dimension(Op& op, int count, int64_t grain = 1) {
+  op.cut = {op.tensors[0].shape[1], grain};
+  std::fill_n(op.cut.dims.begin(), count, 1);
+}
+
+// Calls body(lines) for each line in a part of the op's first N tensors, which agree in all
+// dimensions but the last. With more than two, they are cut along the second. An absent tensor's
+// line is null.
 template <int N, class Body>
-CB_INLINE void for_each_line(const Op& op, int64_t begin, int64_t end, Body&& body) {
+CB_INLINE void for_each_line(const Op& op, Part part, Body&& body) {
   const Tensor& first = op.tensors[0];
   if (first.numel() == 0) return;
-  int64_t place[kMaxDims] = {begin};
-  while (place[0] < end) {
+  int64_t place[kMaxDims] = {part.rows.begin, part.places.begin};
+  while (place[0] < part.rows.end) {
     char* lines[N];
     CB_UNROLL
     for (int t = 0; t < N; ++t) {
@@ -83,7 +93,8 @@ CB_INLINE void for_each_line(const Op& op, int64_t begin, int64_t end, Body&& bo
     }
     body(lines);
     int d = first.ndim - 2;
-    while (++place[d] == first.shape[d] && d > 0) place[d--] = 0;
+    for (; ++place[d] == (d == 1 ? part.places.end : first.shape[d]) && d > 0; --d)
+      place[d] = d == 1 ? part.places.begin : 0;
   }
 }
 

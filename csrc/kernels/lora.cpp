@@ -35,14 +35,14 @@ void add_product(float* sums, const T* matrix, int64_t stride, int64_t outputs, 
   }
 }
 
-void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &x = op.tensors[kX], &ids = op.tensors[kIds];
   const Tensor &experts = op.tensors[kExperts], &weights = op.tensors[kWeights];
   const int64_t outputs = out.width(), inputs = x.width();
   const bool adds = op.ints[0];
   const float scale = op.floats[0];
   float *sums = team.scratch<float>(outputs + inputs), *spare = sums + outputs;
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     const int64_t id = ids.index(row * ids.step());
     const int64_t expert = experts.present() ? experts.index(row * experts.step()) : 0;
     if (id >= weights.shape[0] || expert < 0 || expert >= weights.shape[1])
@@ -72,6 +72,7 @@ void check(Op& op) {
              "each row of x needs one expert, or none does");
   op.require(weights.shape[2] == out.width() && weights.width() == x.width(),
              "weights must be [adapters, experts, outputs, inputs]");
+  op.nanoseconds = out.numel() * (x.width() + kLanes) / 8;
 }
 
 // out[t] (+)= scale * weights[ids[t]][experts[t], or 0] x[t].
@@ -87,11 +88,11 @@ void check_look_up(Op& op) {
              "tables must be [adapters, tokens, rank]");
 }
 
-void run_look_up(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_look_up(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &tokens = op.tensors[kTokens], &ids = op.tensors[kIds];
   const Tensor& tables = op.tensors[kTables];
   float* line = team.scratch<float>(out.width());
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     const int64_t id = ids.index(row * ids.step()), token = tokens.index(row * tokens.step());
     if (id >= tables.shape[0] || (id >= 0 && (token < 0 || token >= tables.shape[1])))
       return team.fail("adapter_embedding: an id or a token lies outside the tables");

@@ -1,5 +1,4 @@
 // out = prepared activations x packed weights + bias.
-#include "kernels/integer_product.h"
 #include "kernels/product.h"
 
 namespace cb {
@@ -7,75 +6,98 @@ namespace {
 
 enum { kOut, kPrepared, kPacked, kBias };
 
-// Smaller takes, where a thread would otherwise have too few to end together with the others.
-constexpr int64_t kLeastTakesPerThread = 4;
-// And where the sums of many rows and wide panels would not stay in L1.
-constexpr int64_t kMostSumBytes = 24 << 10;
+// With fewer panels than this for each thread, the threads share the parts of a panel's sums too.
+constexpr int64_t kEnoughPanels = 8;
 
-// Codes are widened into L1 a piece at a time, and multiplied from there. Nothing is fetched while
-// a piece is widened, so with few rows the pieces are short.
-void multiply(Float8Format form, RowBlock block, const char* first, int64_t panels, int64_t inputs,
-              float* c) {
-  using Group = Float8Format::Group;
-  constexpr int kGroup = Float8Format::group(), kRun = Float8Format::kRun;
-  const int64_t panel_bytes = form.panel_bytes(inputs), wide = tile_panels(block.rows);
-  const int64_t piece = kGroup / wide, step = sizeof(Group) / kGroup + 1;
-  const auto* runs = reinterpret_cast<const Float8Format::Run*>(block.runs);
-  alignas(64) F16 widened[kGroup * kPanel];
-  alignas(64) float dots[kRowBlock * kPanel];
-  for (int64_t begin = 0; begin < inputs; begin += kGroup) {
-    const int64_t offset = begin / kGroup * sizeof(Group), end = std::min(begin + kGroup, inputs);
-    const auto group = [&](int64_t p) {
-      return reinterpret_cast<const Group*>(first + p * panel_bytes + offset);
+class Product {
+ public:
+  Product(const Op& op, int threads)
+      : op_(op),
+        matrix_(op),
+        rows_(op.tensors[kOut].shape[0]),
+        panels_(matrix_.panels()),
+        panel_bytes_(matrix_.panel_bytes()),
+        threads_(threads) {
+    if (threads > 1 && rows_ <= kRowBlock && panels_ < kEnoughPanels * threads)
+      parts_ = ceil_div(matrix_.depth(), matrix_.part_depth());
+  }
+
+  void reserve(Op& op) const {
+    op.counters = parts_ > 1 ? panels_ : 0;
+    op.shared_bytes = op.counters * parts_ * rows_ * kPanel * sizeof(float);
+  }
+
+  Bytes first_reads(int thread) const {
+    const Range own = Range{0, panels_ * parts_}.share(thread, threads_);
+    return {op_.tensors[kPacked].data + own.begin * panel_bytes_ / parts_,
+            own.size() * panel_bytes_ / parts_};
+  }
+
+  void run(Team& team) const {
+    float* sums = team.scratch<float>(kRowBlock * kSumWidth);
+    if (rows_ > 0) parts_ > 1 ? share_parts(team, sums) : share_panels(team, sums);
+  }
+
+ private:
+  void share_panels(Team& team, float* sums) const {
+    struct Share {
+      Range panels;
+      int64_t takes, blocks;
+      int64_t size() const { return takes * blocks; }
     };
-    for (int64_t start = 0; start < panels; start += wide) {
-      const int64_t count = std::min(wide, panels - start);
-      for (int64_t k = begin; k < end; k += piece) {
-        for (int64_t p = 0; p < count; ++p)
-          kE4M3.widen(group(start + p)->codes[k - begin], piece * kPanel,
-                      widened + p * piece * kPanel);
-        // Near its end, a stream goes on in the same panel of the thread's next take.
-        int64_t next = offset + (k - begin + piece) * step + kStreamAhead;
-        next += (start + (next >= panel_bytes) * (panels - 1)) * panel_bytes;
-        multiply_panels(block.rows, count, runs[k / kRun * block.rows].values + k % kRun,
-                        kConstant<kRun>, widened, piece * kPanel, std::min(piece, end - k), dots,
-                        count * kPanel, k > begin, {first + next, panel_bytes, step});
-      }
-      for (int64_t r = 0; r < block.rows; ++r)
-        for (int64_t i = 0; i < count * kPanel; i += kLanes) {
-          float* sum = c + r * kSumWidth + start * kPanel + i;
-          const F scale = load(group(start + i / kPanel)->scales + i % kPanel);
-          store(sum, fma(load(dots + r * count * kPanel + i), scale, begin ? load(sum) : F{}));
-        }
-    }
+    const int64_t take = panels_per_take(panels_ / threads_, rows_);
+    const auto share_of = [&](int owner) {
+      const Range own = Range{0, panels_}.share(owner, threads_);
+      return Share{own, ceil_div(own.size(), take), ceil_div(rows_, kRowBlock)};
+    };
+    team.share_out(share_of, [&](const Share& share, int64_t i) {
+      const int64_t first = share.panels.begin + i % share.takes * take, pass = i / share.takes;
+      const Range panels{first, std::min(first + take, share.panels.end)};
+      const RowBlock block = row_block(op_.tensors[kPrepared], pass);
+      multiply_rows(matrix_, op_.tensors[kPacked].data, block, panels, {0, matrix_.depth()}, sums);
+      team.count(pass ? kRepeatedReads : kFirstReads, panels.size() * panel_bytes_);
+      team.count(kActivationReads, block.rows * op_.tensors[kPrepared].width());
+      write(team, panels, {pass * kRowBlock, pass * kRowBlock + block.rows}, sums);
+    });
   }
-}
 
-template <class Form>
-void multiply(Form form, RowBlock block, const char* first, int64_t panels, int64_t inputs,
-              float* c) {
-  const int64_t panel_bytes = form.panel_bytes(inputs);
-  const auto* runs = reinterpret_cast<const typename Form::Run*>(block.runs);
-  if constexpr (Form::kQuantized) {
-    IntegerProduct<Form>::multiply(form, block.rows, panels, runs, first, inputs, c, kSumWidth);
-  } else {
-    using T = typename Form::Element;
-    for (int64_t k = 0; k < inputs; k += Form::kRun, runs += block.rows) {
-      const T* w = reinterpret_cast<const T*>(first) + k * kPanel;
-      const T* next = reinterpret_cast<const T*>(first + panels * panel_bytes);
-      if (k + Form::kRun < inputs) next = w + Form::kRun * kPanel;
-      if (tile_panels(block.rows) > 1) next = w + kStreamAhead / sizeof(T);
-      const int64_t depth = Form::padded(std::min<int64_t>(Form::kRun, inputs - k));
-      const Prefetch ahead = Prefetch::of(next, panel_bytes / sizeof(T));
-      if constexpr (Form::Unit::kPresent)
-        Form::Unit::multiply(block.rows, panels, runs->values, Form::kRun, w,
-                             panel_bytes / sizeof(T), depth, c, kSumWidth, k > 0, ahead);
-      else
-        multiply_panels(block.rows, panels, runs->values, kConstant<Form::kRun>, w,
-                        panel_bytes / sizeof(T), depth, c, kSumWidth, k > 0, ahead);
-    }
+  // Whoever ends a panel's last part adds them up.
+  void share_parts(Team& team, float* sums) const {
+    const int64_t depth = matrix_.part_depth();
+    team.for_each(panels_ * parts_, [&](int64_t item) {
+      const int64_t panel = item / parts_, part = item % parts_;
+      const auto partial = [&](int64_t of, int64_t row) {
+        return team.shared<float>(op_) + ((panel * parts_ + of) * rows_ + row) * kPanel;
+      };
+      multiply_rows(matrix_, op_.tensors[kPacked].data, row_block(op_.tensors[kPrepared], 0),
+                    {panel, panel + 1}, {part * depth, std::min((part + 1) * depth, matrix_.depth())},
+                    sums);
+      team.count(kFirstReads, panel_bytes_ / parts_);
+      team.count(kActivationReads, rows_ * op_.tensors[kPrepared].width() / parts_);
+      for (int64_t r = 0; r < rows_; ++r) map(kPanel, same, partial(part, r), sums + r * kSumWidth);
+      if (!team.completes(op_, panel, 1, parts_)) return;
+      for (int64_t r = 0; r < rows_; ++r)
+        for (int64_t i = 0; i < kPanel; i += kLanes) {
+          F sum = load(partial(0, r) + i);
+          for (int64_t of = 1; of < parts_; ++of) sum += load(partial(of, r) + i);
+          store(sums + r * kSumWidth + i, sum);
+        }
+      write(team, {panel, panel + 1}, {0, rows_}, sums);
+    });
   }
-}
+
+  void write(Team& team, Range panels, Range rows, const float* sums) const {
+    const Tensor &out = op_.tensors[kOut], &bias = op_.tensors[kBias];
+    const SumWriter writer(matrix_, panels, bias.dtype, bias.present() ? bias.data : nullptr);
+    for (int64_t row = rows.begin; row < rows.end; ++row, sums += kSumWidth)
+      writer.write(out.dtype, out.row(row), sums, team);
+  }
+
+  const Op& op_;
+  const Matrix matrix_;
+  const int64_t rows_, panels_, panel_bytes_, threads_;
+  int64_t parts_ = 1;  // That the threads share.
+};
 
 void check(Op& op) {
   const Matrix matrix(op);
@@ -84,44 +106,17 @@ void check(Op& op) {
   op.require(out.width() == matrix.outputs, "out must be as wide as the weight has outputs");
   matrix.check_prepared(op, kPrepared, out.shape[0]);
   op.allow_vector(kBias, "bias", kFloats, matrix.outputs);
+  Product(op, op.threads).reserve(op);
+  op.nanoseconds = matrix.nanoseconds(out.shape[0]), op.announces = true;
 }
 
-void run(const Op& op, Team& team) {
-  const Matrix matrix(op);
-  const Tensor &out = op.tensors[kOut], &bias = op.tensors[kBias];
-  const int64_t panels = matrix.panels(), blocks = ceil_div(out.shape[0], kRowBlock);
-  const int64_t take = panels_per_take(panels, out.shape[0], team.size());
-  float* sums = team.scratch<float>(kRowBlock * kSumWidth);
-  team.for_each(ceil_div(panels, take), blocks, [&](int64_t unit, int64_t pass) {
-    const RowBlock block = row_block(op.tensors[kPrepared], pass);
-    const int64_t first = unit * take, count = std::min(take, panels - first);
-    multiply_rows(matrix, op.tensors[kPacked].data, block, first, count, sums);
-    const int64_t column = first * kPanel;
-    const int64_t columns = std::min(count * kPanel, matrix.outputs - column);
-    float offsets[kSumWidth] = {};
-    if (bias.present()) widen_line(bias.dtype, bias.at(column), columns, offsets);
-    for (int64_t r = 0; r < block.rows; ++r)
-      write_sums(out.dtype, out.at((pass * kRowBlock + r) * out.stride[0] + column), columns,
-                 sums + r * kSumWidth, offsets);
-  });
+void run(const Op& op, Team& team) { Product(op, team.size()).run(team); }
+
+Bytes first_reads(const Op& op, const Team& team) {
+  return Product(op, team.size()).first_reads(team.thread());
 }
 
-const Register matmul({"matmul", 1 << kOut, 0, check, run, nullptr});
+const Register matmul({"matmul", 1 << kOut, 0, check, run, nullptr, first_reads});
 
 }  // namespace
-
-int64_t panels_per_take(int64_t panels, int64_t rows, int threads) {
-  const int64_t fitting = kMostSumBytes / (std::clamp<int64_t>(rows, 1, kRowBlock) * kPanel * 4);
-  return std::clamp<int64_t>(panels / (threads * kLeastTakesPerThread), 1,
-                             std::min(fitting, kMostPanels));
-}
-
-void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, int64_t first,
-                   int64_t count, float* sums) {
-  matrix.visit([&](auto form) {
-    multiply(form, block, packed + first * form.panel_bytes(matrix.depth()), count, matrix.depth(),
-             sums);
-  });
-}
-
 }  // namespace cb

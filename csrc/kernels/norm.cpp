@@ -14,14 +14,15 @@ void check_norm(Op& op) {
   op.require(x.ndim >= 2 && out.same_shape(x), "out and x must have the same rows and width");
   op.allow_vector(kWeight, "weight", kFloats, x.width());
   op.allow_vector(kBias, "bias", kFloats, x.width());
+  if (x.ndim > 2) cut_second_dimension(op, 2);
 }
 
 template <bool Centred>
-void run_norm(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_norm(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &x = op.tensors[kX];
   const int64_t width = x.width();
   float* spare = team.scratch<float>(width);
-  for_each_line<2>(op, begin, end, [&](char* const* lines) {
+  for_each_line<2>(op, part, [&](char* const* lines) {
     const float* in = read_line(x.dtype, lines[kX], width, spare);
     const float mean = Centred ? sum(width, same, in) / width : 0;
     const float variance = sum(width, [&](F v) { return (v - mean) * (v - mean); }, in) / width;
@@ -44,12 +45,13 @@ void check_mean(Op& op) {
   const Tensor& out = op.need(kOut, "out", kFloats, kAnyDims);
   const Tensor& x = op.need_lines(kX, "x", kFloats, kAnyDims);
   op.require(same_lines(out, x) && out.width() == 1, "out must have one value per line of x");
+  if (x.ndim > 2) cut_second_dimension(op, 2);
 }
 
-void run_mean(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_mean(const Op& op, Team& team, Part part) {
   const Tensor& x = op.tensors[kX];
   float* spare = team.scratch<float>(x.width());
-  for_each_line<2>(op, begin, end, [&](char* const* lines) {
+  for_each_line<2>(op, part, [&](char* const* lines) {
     const float* in = read_line(x.dtype, lines[kX], x.width(), spare);
     const float mean = sum(x.width(), same, in) / x.width();
     write_line(op.tensors[kOut].dtype, lines[kOut], 1, &mean);

@@ -11,9 +11,9 @@ void check_sizes(Op& op) {
   op.require(op.need_lines(0, "sizes", only(Dtype::i64), 2).width() == 2, "there are two sizes");
 }
 
-void run_sizes(const Op& op, Team&, int64_t begin, int64_t end) {
+void run_sizes(const Op& op, Team&, Part part) {
   const Matrix matrix(op);
-  for (int64_t row = begin; row < end; ++row)
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row)
     store_as(op.tensors[0].row(row), std::array<int64_t, 2>{matrix.bytes(), matrix.row_bytes()});
 }
 
@@ -152,13 +152,14 @@ void check_embedding(Op& op) {
   const Tensor& out = op.need_lines(kOut, "out", kFloats, 2);
   op.require(out.width() == matrix.inputs, "out must be as wide as the table");
   op.require(op.need(kIds, "ids", kIndices, 1).width() == out.shape[0], "each row needs one id");
+  op.nanoseconds = out.numel();
 }
 
-void run_embedding(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_embedding(const Op& op, Team& team, Part part) {
   const Matrix matrix(op);
   const Tensor &out = op.tensors[kOut], &ids = op.tensors[kIds];
   float* spare = team.scratch<float>(matrix.inputs + matrix.slots);
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     const int64_t id = ids.index(row * ids.step()) - op.ints[3];
     if (op.ints[4] && (id < 0 || id >= matrix.outputs)) {
       std::memset(out.row(row), 0, matrix.inputs * size_of(out.dtype));

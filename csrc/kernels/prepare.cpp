@@ -58,13 +58,18 @@ void check(Op& op) {
   const Tensor& x = op.need_lines(kX, "x", kFloats, 2);
   op.require(x.width() == matrix.inputs, "x must be as wide as the weight has inputs");
   matrix.check_prepared(op, kPrepared, x.shape[0]);
+  op.nanoseconds = x.numel() / 2;
+  // Inputs that are sorted into slots come from anywhere in the row.
+  if (!matrix.slots) cut_second_dimension(op, 1, matrix.visit([](auto form) { return form.kRun; }));
 }
 
-void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run(const Op& op, Team& team, Part part) {
+  const Matrix matrix(op);
   const Tensor& x = op.tensors[kX];
-  float* spare = team.scratch<float>(x.width() + Matrix(op).slots);
-  for (int64_t row = begin; row < end; ++row)
-    prepare_row(Matrix(op), op.tensors[kPacked].data, x.dtype, x.row(row),
+  const Range inputs = matrix.slots ? Range{0, matrix.inputs} : part.places;
+  float* spare = team.scratch<float>(inputs.size() + matrix.slots);
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row)
+    prepare_row(matrix, op.tensors[kPacked].data, x.dtype, x.row(row), inputs,
                 row_block(op.tensors[kPrepared], row / kRowBlock), row % kRowBlock, spare);
 }
 
@@ -72,10 +77,10 @@ const Register prepare({"prepare", 1 << kPrepared, 1, check, nullptr, run});
 
 }  // namespace
 
-void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
-                 int64_t row, float* spare) {
-  const int64_t width = matrix.depth();
-  const float* in = read_line(dtype, line, matrix.inputs, spare);
+void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, Range inputs,
+                 RowBlock block, int64_t row, float* spare) {
+  const int64_t width = matrix.slots ? matrix.slots : inputs.size();
+  const float* in = read_line(dtype, line + inputs.begin * size_of(dtype), inputs.size(), spare);
   if (matrix.slots) {
     const int32_t* order = matrix.order(packed);
     for (int64_t k = 0; k < width; ++k)
@@ -84,12 +89,13 @@ void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* li
   } else if (matrix.equalized()) {
     map(
         width, [](F value, F scale) { return value * scale; }, spare, in,
-        matrix.input_scales(packed));
+        matrix.input_scales(packed) + inputs.begin);
     in = spare;
   }
   matrix.visit([&](auto form) {
     using Form = decltype(form);
-    auto* to = reinterpret_cast<typename Form::Run*>(block.runs) + row;
+    auto* to = reinterpret_cast<typename Form::Run*>(block.runs) +
+               inputs.begin / Form::kRun * block.rows + row;
     if constexpr (Form::kQuantized)
       quantize_row(in, width, Form::kOffsetUnit, to, block.rows);
     else

@@ -17,28 +17,47 @@ inline RowBlock row_block(const Tensor& prepared, int64_t block) {
           std::min(kRowBlock, prepared.shape[0] - block * kRowBlock)};
 }
 
-// Makes `line` one row of a block. `spare` has room for the inputs and slots. In prepare.cpp.
-void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, RowBlock block,
-                 int64_t row, float* spare);
+// Makes some inputs of `line`, from the start of a run, part of one row of a block. `spare` has
+// room for them and for the slots. A matrix with slots takes all inputs at once. In prepare.cpp.
+void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* line, Range inputs,
+                 RowBlock block, int64_t row, float* spare);
 
 // The row stride of a product's sums.
 constexpr int64_t kSumWidth = kMostPanels * kPanel;
 
-// How many panels a thread should take at a time. Defined in matmul.cpp, as is the next.
-int64_t panels_per_take(int64_t panels, int64_t rows, int threads);
-
-// sums = block x panels [first, first + count).
-void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, int64_t first,
-                   int64_t count, float* sums);
-
-// Stores `count` sums plus offsets.
-CB_INLINE void write_sums(Dtype dtype, char* to, int64_t count, const float* sums,
-                          const float* offsets) {
-  with_float_type(dtype, [&](auto type) {
-    map(
-        count, [](F sum, F offset) { return sum + offset; }, reinterpret_cast<decltype(type)*>(to),
-        sums, offsets);
-  });
+// How many panels to take at a time, for a thread that has `share` of them.
+inline int64_t panels_per_take(int64_t share, int64_t rows) {
+  // Fewer, where it would otherwise have too few takes to end together with the others.
+  constexpr int64_t kLeastTakes = 4;
+  // And where the sums of many rows and wide panels would not stay in L1.
+  constexpr int64_t kMostSumBytes = 24 << 10;
+  const int64_t fitting = kMostSumBytes / (std::clamp<int64_t>(rows, 1, kRowBlock) * kPanel * 4);
+  return std::clamp<int64_t>(share / kLeastTakes, 1, std::min(fitting, kMostPanels));
 }
+
+// sums = block x some panels, over some whole parts of Matrix::part_depth. In product.cpp.
+void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Range panels,
+                   Range terms, float* sums);
+
+// Stores the sums of some panels in lines of an op's result, plus the line `bias` if there is one.
+class SumWriter {
+ public:
+  SumWriter(const Matrix& matrix, Range panels, Dtype bias_dtype, const char* bias)
+      : first_(panels.begin * kPanel), count_(std::min(panels.end * kPanel, matrix.outputs) - first_) {
+    if (bias) widen_line(bias_dtype, bias + first_ * size_of(bias_dtype), count_, offsets_);
+  }
+
+  void write(Dtype dtype, char* line, const float* sums, Team& team) const {
+    with_float_type(dtype, [&](auto type) {
+      auto* to = reinterpret_cast<decltype(type)*>(line) + first_;
+      map(count_, [](F sum, F offset) { return sum + offset; }, to, sums, offsets_);
+    });
+    team.wrote(line + first_ * size_of(dtype), count_ * size_of(dtype));
+  }
+
+ private:
+  int64_t first_, count_;
+  float offsets_[kSumWidth] = {};
+};
 
 }  // namespace cb

@@ -42,7 +42,8 @@ CB_INLINE void advance(const float* from, float* to, int64_t rows, const float* 
 
 // A state of 16 bits is rounded at the end of each step, so only a float32 one gives the same bits
 // however the tokens are cut into steps.
-void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t first, float* strip) {
+void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t first, float* strip,
+            Team& team) {
   const Tensor &query = op.tensors[kQuery], &key = op.tensors[kKey], &value = op.tensors[kValue];
   const Tensor& out = op.tensors[kStateOut];
   const Dtype kept = op.tensors[kStates].dtype;
@@ -59,8 +60,9 @@ void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t fir
   const float* from = strip;
   if (request.before && in_place)
     from = reinterpret_cast<const float*>(request.before + in_state(0));
-  for (int64_t n = 0; request.before && !in_place && n < rows; ++n)
-    widen_line(kept, request.before + in_state(n), count, strip + n * kColumns);
+  const int64_t at_once = count == kColumns ? rows : 1;
+  for (int64_t n = 0; request.before && !in_place && n < rows; n += at_once)
+    widen_line(kept, request.before + in_state(n), at_once * count, strip + n * kColumns);
   for (int64_t t = request.first_token; t < request.first_token + request.tokens; ++t) {
     const auto at = [&](const Tensor& of, int64_t i, int64_t column = 0) {
       return of.at(t * of.stride[0] + i * of.stride[1] + column);
@@ -72,10 +74,12 @@ void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t fir
             load_as<float>(at(op.tensors[kDecay], head)),
             load_as<float>(at(op.tensors[kGain], head)), op.ints[1], line);
     write_line(out.dtype, at(out, head, first), count, line);
+    team.wrote(at(out, head, first), count * size_of(out.dtype));
     from = strip;
   }
-  for (int64_t n = 0; !in_place && n < rows; ++n)
-    write_line(kept, request.after + in_state(n), count, strip + n * kColumns);
+  for (int64_t n = 0; !in_place && n < rows; n += at_once)
+    write_line(kept, request.after + in_state(n), at_once * count, strip + n * kColumns);
+  team.count(kFirstReads, 2 * rows * count * size_of(kept));
 }
 
 void run(const Op& op, Team& team) {
@@ -85,7 +89,7 @@ void run(const Op& op, Team& team) {
   const int64_t parts = ceil_div(value.width(), kColumns);
   float* state = team.scratch<float>(op.tensors[kKey].width() * (kColumns + 2));
   team.for_each(value.shape[1] * parts, requests.size(), [&](int64_t unit, int64_t i) {
-    evolve(op, requests[i], unit / parts, unit % parts * kColumns, state);
+    evolve(op, requests[i], unit / parts, unit % parts * kColumns, state, team);
   });
 }
 
@@ -103,6 +107,7 @@ void check(Op& op) {
                "decay and gain must be [tokens, heads]");
   }
   check_states(op, value.shape[1] * key.width() * value.width());
+  op.nanoseconds = value.numel() * key.width() / 4, op.announces = true;
 }
 
 // Ints: the block size; whether to follow the delta rule.

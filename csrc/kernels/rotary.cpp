@@ -13,6 +13,7 @@ void check(Op& op) {
   const int64_t rotated = op.need_lines(kTable, "table", kFloats, 2).width();
   op.require(rotated % 2 == 0 && rotated <= x.width(),
              "the table's width must be even and at most the head size");
+  cut_second_dimension(op, 1);
 }
 
 void rotate_halves(const float* in, const float* cos, const float* sin, int64_t half, float* to) {
@@ -33,17 +34,17 @@ void rotate_pairs(const float* in, const float* cos, const float* sin, int64_t h
   }
 }
 
-void run(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run(const Op& op, Team& team, Part part) {
   const Tensor &x = op.tensors[kX], &positions = op.tensors[kPositions];
   const Tensor& table = op.tensors[kTable];
   const int64_t rotated = table.width(), half = rotated / 2;
   float* spare = team.scratch<float>(2 * rotated);
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     const int64_t position = positions.index(row * positions.step());
     if (position < 0 || position >= table.shape[0])
       return team.fail("rotary: a position lies outside the table");
     const float* cos = read_line(table.dtype, table.row(position), rotated, spare + rotated);
-    for (int64_t head = 0; head < x.shape[1]; ++head) {
+    for (int64_t head = part.places.begin; head < part.places.end; ++head) {
       char* line = x.at(row * x.stride[0] + head * x.stride[1]);
       float* to = line_target(x.dtype, line, spare);
       const float* in = read_line(x.dtype, line, rotated, spare);

@@ -36,14 +36,14 @@ float group_merit(const float* merits, int64_t size, bool pair) {
   return pair && size > 1 && second > -kInfinity ? best + second : best;
 }
 
-void run_route(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_route(const Op& op, Team& team, Part part) {
   const Tensor &logits = op.tensors[kLogits], &bias = op.tensors[kBias];
   const int64_t experts = logits.width(), chosen = op.tensors[kIds].width();
   const int64_t groups = op.ints[kGroups], kept = op.ints[kGroupsKept], size = experts / groups;
   float* scores = team.scratch<float>(5 * experts);
   float *merits = scores + experts, *group_merits = merits + experts;
   int32_t *order = reinterpret_cast<int32_t*>(group_merits + experts), *best = order + experts;
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     score(op, read_line(logits.dtype, logits.row(row), experts, scores), experts, scores);
     std::fill_n(merits, experts, 0.f);
     if (bias.present()) widen_line(bias.dtype, bias.data, experts, merits);
@@ -81,25 +81,26 @@ void check_route(Op& op) {
              "the groups must divide the experts, and at least one must be kept");
   op.require(weights.width() <= logits.width() / groups * kept,
              "the kept groups have fewer experts than are to be chosen");
+  op.nanoseconds = logits.shape[0] * (300 + 4 * logits.width());
 }
 
 enum { kOut, kResults, kShares };
 
 // out[t] = the sum over k of shares[t, k] * results[t, k].
-void run_mix(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_mix(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &results = op.tensors[kResults];
-  const int64_t width = out.width();
+  const int64_t first = part.places.begin, width = part.places.size();
   float *total = team.scratch<float>(2 * width), *spare = total + width;
-  for (int64_t row = begin; row < end; ++row) {
+  for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     std::fill_n(total, width, 0.f);
     for (int64_t k = 0; k < results.shape[1]; ++k) {
       const F share = splat(reinterpret_cast<const float*>(op.tensors[kShares].row(row))[k]);
-      const char* line = results.at(row * results.stride[0] + k * results.stride[1]);
+      const char* line = results.at(row * results.stride[0] + k * results.stride[1] + first);
       map(
           width, [&](F so_far, F more) { return fma(more, share, so_far); }, total, total,
           read_line(results.dtype, line, width, spare));
     }
-    write_line(out.dtype, out.row(row), width, total);
+    write_line(out.dtype, out.at(row * out.stride[0] + first), width, total);
   }
 }
 
@@ -110,6 +111,8 @@ void check_mix(Op& op) {
   op.require(same_lines(out, shares) && results.shape[0] == out.shape[0] &&
                  results.shape[1] == shares.width() && results.width() == out.width(),
              "results must be [rows, shares, the width of out]");
+  op.cut = {out.width(), kLineGrain, {1, 2}};
+  op.nanoseconds = results.numel() / 4;
 }
 
 // Ints: the enumeration above. Floats: a factor for the weights.

@@ -1,4 +1,6 @@
 // Draws each row's next token: temperature, then min-p, top-k and top-p.
+#include <optional>
+
 #include "kernels/sampling_row.h"
 
 namespace cb {
@@ -44,8 +46,10 @@ struct Settings {
   float top_p, min_p;
   int64_t top_k;  // 0 keeps all.
   uint64_t key;
+  bool greedy = false;
 
-  bool filters() const { return top_k || top_p < 1 || min_p > 0; }
+  // Otherwise, only the tokens near the top are weighed.
+  bool weighs_all() const { return !greedy && !top_k && !(min_p > 0); }
 };
 
 double weigh(Candidate* candidates, int64_t count, float top, float scale) {
@@ -80,14 +84,14 @@ int64_t filter(LogitRow& row, const Settings& settings) {
   };
   int64_t count = 0;
   double total = 0;
-  if (settings.top_k || settings.min_p > 0) {
+  if (!settings.weighs_all()) {
     const float floor = floor_at(settings.min_p > 0 ? -std::log(settings.min_p) : kInfinity);
     count = settings.top_k ? row.gather_best(settings.top_k, floor) : row.gather_at_least(floor);
     total = weigh(row.candidates(), count, row.top(), settings.scale);
   } else {
     // The nucleus is usually a few tokens near the top, so look only as deep as it takes.
     // 2^31 tokens below the last depth would together weigh less than a float can tell.
-    total = row.weight(settings.scale);
+    total = row.weight();
     for (float depth : {3, 6, 9, 13, 20, 40}) {
       count = row.gather_at_least(floor_at(depth));
       if (weigh(row.candidates(), count, row.top(), settings.scale) >= settings.top_p * total)
@@ -97,29 +101,56 @@ int64_t filter(LogitRow& row, const Settings& settings) {
   return settings.top_p < 1 ? keep_nucleus(row.candidates(), count, settings.top_p * total) : count;
 }
 
-// `processed`, if not null, receives the logits of the distribution that was drawn from.
-int64_t draw_filtered(LogitRow& row, const Settings& settings, float* processed, int64_t width) {
+int64_t draw_filtered(LogitRow& row, const Settings& settings) {
   const int64_t count = filter(row, settings);
-  if (processed) std::fill_n(processed, width, -kInfinity);
   Race race(settings.key);
-  for (const Candidate* each = row.candidates(); each < row.candidates() + count; ++each) {
+  for (const Candidate* each = row.candidates(); each < row.candidates() + count; ++each)
     race.enter(each->token, each->weight);
-    if (processed) processed[each->token] = each->logit * settings.scale;
-  }
   return race.winner();
 }
 
 // Blocks race first and then the winner's tokens, so few random numbers are needed.
-int64_t draw_any(const LogitRow& row, const Settings& settings, float* processed, int64_t width) {
-  Race blocks(random_bits(settings.key, width)), tokens(settings.key);
-  for (int64_t block = 0; block < row.blocks(); ++block)
-    blocks.enter(block, row.block_weight(block, settings.scale));
+int64_t draw_any(const LogitRow& row, float scale, uint64_t key, int64_t width) {
+  Race blocks(random_bits(key, width)), tokens(key);
+  for (int64_t block = 0; block < row.blocks(); ++block) blocks.enter(block, row.block_weight(block));
   const int64_t block = blocks.winner();
   for (int64_t token = block * LogitRow::kBlock; token < row.block_end(block); ++token)
-    tokens.enter(token, std::exp((row[token] - row.top()) * settings.scale));
-  if (processed)
-    for (int64_t token = 0; token < width; ++token) processed[token] = row[token] * settings.scale;
+    tokens.enter(token, std::exp((row[token] - row.top()) * scale));
   return tokens.winner();
+}
+
+// Under top-p alone, any token is drawn and stands if it is in the nucleus. That needs no sorting,
+// however flat the logits are. A nucleus that is missed many times is small, and quickly gathered.
+int64_t draw(LogitRow& row, Settings settings, int64_t width) {
+  constexpr int kTries = 8;
+  for (int tries = 0; settings.weighs_all() && tries < kTries; ++tries) {
+    const int64_t token = draw_any(row, settings.scale, settings.key, width);
+    if (settings.top_p >= 1 || row.weight_before(token, settings.scale) < settings.top_p * row.weight())
+      return token;
+    settings.key = random_bits(settings.key, width + 1);
+  }
+  return draw_filtered(row, settings);
+}
+
+// Overwrites the row with the logits of the distribution that `token` was drawn from.
+void write_back(LogitRow& row, const Settings& settings, int64_t token, float* to, int64_t width) {
+  if (settings.weighs_all() && settings.top_p >= 1) {
+    for (int64_t i = 0; i < width; ++i) to[i] = row[i] * settings.scale;
+    return;
+  }
+  const int64_t count = filter(row, settings);
+  const float drawn = row[token];  // At the nucleus's edge, rounding may have left it out.
+  std::fill_n(to, width, -kInfinity);
+  for (const Candidate* each = row.candidates(); each < row.candidates() + count; ++each)
+    to[each->token] = each->logit * settings.scale;
+  to[token] = drawn * settings.scale;
+}
+
+// Where rows are fewer than threads, each is surveyed and weighed in slices.
+int64_t slices_of(const Tensor& logits, int threads) {
+  constexpr int64_t kLeastTokens = 4096;
+  const int64_t rows = std::max<int64_t>(1, logits.shape[0]);
+  return std::max<int64_t>(1, std::min(threads / rows, logits.width() / kLeastTokens));
 }
 
 void check_draw(Op& op) {
@@ -135,43 +166,83 @@ void check_draw(Op& op) {
   const Tensor& integers = op.need_lines(kIntegers, "integers", only(Dtype::i64), 2);
   op.require(shapes.width() == 3 && integers.width() == 2 && shapes.shape[0] == integers.shape[0],
              "each request needs (temperature, top_p, min_p) and (top_k, seed)");
+  const Tensor& logits = op.tensors[kLogits];
+  const int64_t slices = slices_of(logits, op.threads);
+  op.counters = slices > 1 ? rows : 0;
+  op.shared_bytes = op.counters * (slices * sizeof(LogitRow::Survey) +
+                                   2 * ceil_div(logits.width(), LogitRow::kBlock) * sizeof(float));
+  op.nanoseconds = logits.numel() / 4;
 }
 
-void run_draw(const Op& op, Team& team, int64_t begin, int64_t end) {
+std::optional<Settings> settings_of(const Op& op, int64_t i, Team& team) {
+  const int64_t req_index = op.tensors[kReqIndices].as<int32_t>()[i];
+  if (req_index < 0 || req_index >= op.tensors[kShapes].shape[0]) {
+    team.fail("draw_tokens: a req_index is out of range");
+    return {};
+  }
+  const auto* shape = reinterpret_cast<const float*>(op.tensors[kShapes].row(req_index));
+  const auto* integers = reinterpret_cast<const int64_t*>(op.tensors[kIntegers].row(req_index));
+  const int32_t position = op.tensors[kPositions].as<int32_t>()[i];
+  return Settings{std::clamp(1 / shape[0], FLT_MIN, FLT_MAX),
+                  shape[1],
+                  std::min(shape[2], 1.f),
+                  integers[0] > 0 && integers[0] < op.tensors[kLogits].width() ? integers[0] : 0,
+                  random_bits(random_bits(integers[1], 0), position),
+                  !(shape[0] > 0)};
+}
+
+// Weighs one slice of a surveyed row. Whoever ends the last slice draws.
+void finish(const Op& op, int64_t i, LogitRow& row, int64_t slice, int64_t slices, Team& team) {
+  const std::optional<Settings> settings = settings_of(op, i, team);
+  if (!settings) return;
+  const bool drawable = !row.spoiled() && row.top() > -kInfinity;
+  if (drawable && settings->weighs_all())
+    row.weigh(Range{0, row.blocks()}.share(slice, slices), settings->scale);
+  if (!team.completes(op, i, 1, slices)) return;
   const Tensor& logits = op.tensors[kLogits];
-  const int64_t width = logits.width();
-  for (int64_t i = begin; i < end; ++i) {
-    const int64_t req_index = op.tensors[kReqIndices].as<int32_t>()[i];
-    if (req_index < 0 || req_index >= op.tensors[kShapes].shape[0]) {
-      team.fail("draw_tokens: a req_index is out of range");
-      continue;
-    }
-    const auto* shape = reinterpret_cast<const float*>(op.tensors[kShapes].row(req_index));
-    const auto* integers = reinterpret_cast<const int64_t*>(op.tensors[kIntegers].row(req_index));
-    int32_t& token = op.tensors[kTokens].as<int32_t>()[i];
-    LogitRow row(logits, i, team);
-    if (row.spoiled() || row.top() == -kInfinity) {
-      token = row.spoiled() ? kNotFinite : kNoToken;
-      continue;
-    }
-    if (!(shape[0] > 0)) {
-      token = row.top_token();
-      continue;
-    }
-    const int32_t position = op.tensors[kPositions].as<int32_t>()[i];
-    const Settings settings{std::clamp(1 / shape[0], FLT_MIN, FLT_MAX), shape[1],
-                            std::min(shape[2], 1.f),
-                            integers[0] > 0 && integers[0] < width ? integers[0] : 0,
-                            random_bits(random_bits(integers[1], 0), position)};
-    float* processed = op.ints[0] ? reinterpret_cast<float*>(logits.row(i)) : nullptr;
-    token = settings.filters() ? draw_filtered(row, settings, processed, width)
-                               : draw_any(row, settings, processed, width);
+  int32_t& token = op.tensors[kTokens].as<int32_t>()[i];
+  if (!drawable) {
+    token = row.spoiled() ? kNotFinite : kNoToken;
+  } else if (settings->greedy) {
+    token = row.top_token();
+  } else {
+    token = draw(row, *settings, logits.width());
+    if (op.ints[0])
+      write_back(row, *settings, token, reinterpret_cast<float*>(logits.row(i)), logits.width());
   }
 }
 
+void run_draw(const Op& op, Team& team) {
+  const Tensor& logits = op.tensors[kLogits];
+  const int64_t rows = logits.shape[0], slices = slices_of(logits, team.size());
+  if (slices == 1)
+    return team.for_each(rows, [&](int64_t i) {
+      LogitRow row(logits, i, team);
+      finish(op, i, row, 0, 1, team);
+    });
+  auto* surveys = team.shared<LogitRow::Survey>(op);
+  const auto row_of = [&](int64_t i) {
+    const int64_t room = 2 * ceil_div(logits.width(), LogitRow::kBlock);
+    return LogitRow(logits, i, team, reinterpret_cast<float*>(surveys + rows * slices) + i * room);
+  };
+  team.for_each(rows * slices, [&](int64_t item) {
+    LogitRow row = row_of(item / slices);
+    surveys[item] = row.survey(Range{0, row.blocks()}.share(item % slices, slices));
+  });
+  team.barrier();
+  team.for_each(rows * slices, [&](int64_t item) {
+    const int64_t i = item / slices;
+    LogitRow::Survey whole;
+    for (int64_t slice = 0; slice < slices; ++slice) whole.add(surveys[i * slices + slice]);
+    LogitRow row = row_of(i);
+    row.adopt(whole);
+    finish(op, i, row, item % slices, slices, team);
+  });
+}
+
 // Ints: whether to overwrite the logits with the processed ones.
-const Register draw_tokens({"draw_tokens", 1 << kLogits | 1 << kTokens, 1, check_draw, nullptr,
-                            run_draw});
+const Register draw_tokens({"draw_tokens", 1 << kLogits | 1 << kTokens, 0, check_draw, run_draw,
+                            nullptr});
 
 }  // namespace
 }  // namespace cb

@@ -15,10 +15,10 @@ void check_mask(Op& op) {
              "mask_of_row needs an element for each row of logits");
 }
 
-void run_mask(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_mask(const Op& op, Team& team, Part part) {
   const Tensor &logits = op.tensors[kLogits], &masks = op.tensors[kMasks];
   const U lane_bits = (U{} + 1) << U(lane_numbers());
-  for (int64_t i = begin; i < end; ++i) {
+  for (int64_t i = part.rows.begin; i < part.rows.end; ++i) {
     const int64_t mask = op.tensors[kMaskOfRow].index(i);
     if (mask >= masks.shape[0]) team.fail("mask_logits: a mask index is out of range");
     if (mask < 0 || mask >= masks.shape[0]) continue;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/op.h"
 #include "runtime/team.h"
@@ -26,7 +27,7 @@ struct Candidate {
 
 inline const Tensor& need_logits(const Op& op) {
   const Tensor& logits = op.need_lines(0, "logits", only(Dtype::f32), 2);
-  op.require(logits.width() > 0 && logits.width() < INT32_MAX, "logits need 1 to 2^31 columns");
+  op.require(logits.width() > 0 && logits.width() < INT32_MAX - 64, "logits need 1 to 2^31 columns");
   return logits;
 }
 
@@ -35,16 +36,32 @@ class LogitRow {
   // Four cache lines: few enough maxima to scan them one by one, few tokens behind each.
   static constexpr int64_t kBlock = 64;
 
-  // Takes the thread's scratch memory.
-  LogitRow(const Tensor& logits, int64_t row, Team& team)
+  // What some blocks hold.
+  struct Survey {
+    float top = -kInfinity;
+    bool spoiled = false;  // By NaN or plus infinity, which no sound model computes.
+
+    void add(Survey more) { top = std::max(top, more.top), spoiled |= more.spoiled; }
+  };
+
+  // Takes the thread's scratch memory, and surveys the whole row.
+  LogitRow(const Tensor& logits, int64_t row, Team& team) : LogitRow(logits, row, team, nullptr) {
+    adopt(survey({0, blocks_}));
+  }
+
+  // For threads that survey a row together, and so share room for two floats a block.
+  LogitRow(const Tensor& logits, int64_t row, Team& team, float* shared)
       : values_(reinterpret_cast<const float*>(logits.row(row))),
         width_(logits.width()),
         blocks_(ceil_div(width_, kBlock)),
-        maxima_(team.scratch<float>(blocks_ + (width_ + 1) * sizeof(Candidate) / sizeof(float))),
-        candidates_(reinterpret_cast<Candidate*>(maxima_ + blocks_)) {
+        candidates_(team.scratch<Candidate>(width_ + 1 + blocks_)),
+        maxima_(shared ? shared : reinterpret_cast<float*>(candidates_ + width_ + 1)),
+        weights_(maxima_ + blocks_) {}
+
+  Survey survey(Range blocks) {
     I sound = ~I{};
     float top = -kInfinity;
-    for (int64_t block = 0; block < blocks_; ++block) {
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       F best = splat(-kInfinity);
       for_each_raw_vector(block, [&](F x) {
         best = max(x, best);  // NaN leaves it as it is.
@@ -52,38 +69,53 @@ class LogitRow {
       });
       top = std::max(top, maxima_[block] = std::min(reduce_max(best), FLT_MAX));
     }
-    top_block_ = std::find(maxima_, maxima_ + blocks_, top) - maxima_;
-    spoiled_ = any(~sound);
+    return {top, any(~sound)};
   }
+  // All that follows needs the survey of the whole row.
+  void adopt(Survey whole) { whole_ = whole; }
 
-  // Whether the row holds NaN or plus infinity, which no sound model computes.
-  bool spoiled() const { return spoiled_; }
-
+  bool spoiled() const { return whole_.spoiled; }
   int64_t blocks() const { return blocks_; }
   int64_t block_end(int64_t block) const { return std::min(width_, (block + 1) * kBlock); }
-  float top() const { return maxima_[top_block_]; }
+  float top() const { return whole_.top; }
 
   float operator[](int64_t token) const {
     return std::min(std::max(-kInfinity, values_[token]), FLT_MAX);
   }
 
   int64_t top_token() const {
-    int64_t token = top_block_ * kBlock;
+    int64_t token = (std::find(maxima_, maxima_ + blocks_, top()) - maxima_) * kBlock;
     while ((*this)[token] != top()) ++token;
     return token;
   }
 
-  // The sum of exp((logit - top) * scale) over a block. The top must be finite.
-  float block_weight(int64_t block, float scale) const {
-    const float highest = top();
-    F total = {};
-    for_each_vector(block, [&](F x) { total += exp_bounded((x - highest) * scale); });
-    return reduce_sum(total);
+  // A token weighs exp((logit - top) * scale). The top must be finite.
+  void weigh(Range blocks, float scale) {
+    for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+      F total = {};
+      for_each_vector(block, [&](F x) { total += exp_bounded((x - top()) * scale); });
+      weights_[block] = reduce_sum(total);
+    }
   }
 
-  double weight(float scale) const {
+  // These three need all blocks weighed.
+  float block_weight(int64_t block) const { return weights_[block]; }
+  double weight() const { return std::accumulate(weights_, weights_ + blocks_, 0.); }
+  // Of the tokens that rank before this one.
+  double weight_before(int64_t token, float scale) const {
+    const float logit = (*this)[token];
     double total = 0;
-    for (int64_t block = 0; block < blocks_; ++block) total += block_weight(block, scale);
+    for (int64_t block = 0; block < blocks_; ++block) {
+      if (maxima_[block] < logit) continue;
+      F sum = {};
+      I tokens = lane_numbers() + int32_t(block * kBlock);
+      for_each_vector(block, [&](F x) {
+        const I before = (x > logit) | ((x == logit) & (tokens < int32_t(token)));
+        sum += before ? exp_bounded((x - top()) * scale) : F{};
+        tokens += kLanes;
+      });
+      total += reduce_sum(sum);
+    }
     return total;
   }
 
@@ -147,10 +179,9 @@ class LogitRow {
 
   const float* values_;
   int64_t width_, blocks_;
-  float* maxima_;
   Candidate* candidates_;
-  int64_t top_block_;
-  bool spoiled_ = false;
+  float *maxima_, *weights_;
+  Survey whole_;
 };
 
 }  // namespace cb

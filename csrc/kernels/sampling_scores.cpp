@@ -17,10 +17,10 @@ void check_top(Op& op) {
              "more tokens are asked for than there are");
 }
 
-void run_top(const Op& op, Team& team, int64_t begin, int64_t end) {
+void run_top(const Op& op, Team& team, Part part) {
   const int64_t count = op.tensors[kTokens].width();
   if (count == 0) return;
-  for (int64_t i = begin; i < end; ++i) {
+  for (int64_t i = part.rows.begin; i < part.rows.end; ++i) {
     LogitRow row(op.tensors[kLogits], i, team);
     Candidate* best = row.candidates();
     std::sort(best, best + row.gather_best(count, -kInfinity));
@@ -38,9 +38,9 @@ void check_scores(Op& op) {
              "each row needs a rank");
 }
 
-void run_scores(const Op& op, Team& team, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) {
-    const LogitRow row(op.tensors[kLogits], i, team);
+void run_scores(const Op& op, Team& team, Part part) {
+  for (int64_t i = part.rows.begin; i < part.rows.end; ++i) {
+    LogitRow row(op.tensors[kLogits], i, team);
     const auto* tokens = reinterpret_cast<const int32_t*>(op.tensors[kTokens].row(i));
     auto* scores = reinterpret_cast<float*>(op.tensors[kScores].row(i));
     const auto logit_of = [&](int64_t token) {
@@ -49,7 +49,8 @@ void run_scores(const Op& op, Team& team, int64_t begin, int64_t end) {
       return -kInfinity;
     };
     const bool normalize = op.ints[0] && row.top() > -kInfinity;
-    const double top = normalize ? row.top() : 0, rest = normalize ? std::log(row.weight(1)) : 0;
+    if (normalize) row.weigh({0, row.blocks()}, 1);
+    const double top = normalize ? row.top() : 0, rest = normalize ? std::log(row.weight()) : 0;
     for (int64_t k = 0; k < op.tensors[kTokens].width(); ++k)
       scores[k] = logit_of(tokens[k]) - top - rest;
     op.tensors[kRanks].as<int32_t>()[i] = row.count_at_least(logit_of(tokens[0]));

@@ -12,7 +12,7 @@ enum { kX = kStateInputs, kTime, kQuery, kKey, kRates };
 // The cache holds the state in strips of so many channels, as [strip][size][channels].
 constexpr int64_t kChannels = 32;
 
-void scan(const Op& op, const StateRequest& request, int64_t first, float* state) {
+void scan(const Op& op, const StateRequest& request, int64_t first, float* state, Team& team) {
   const Tensor &x = op.tensors[kX], &time = op.tensors[kTime], &out = op.tensors[kStateOut];
   const Tensor &query = op.tensors[kQuery], &key = op.tensors[kKey];
   const Dtype kept = op.tensors[kStates].dtype;
@@ -45,6 +45,7 @@ void scan(const Op& op, const StateRequest& request, int64_t first, float* state
       store(line + c, result);
     }
     write_line(out.dtype, at(out, t), count, line);
+    team.wrote(at(out, t), count * size_of(out.dtype));
   }
   for (int64_t n = 0; n < size; ++n)
     write_line(kept, request.after + in_state(n), count, state + n * kChannels);
@@ -55,7 +56,7 @@ void run(const Op& op, Team& team) {
   if (!read_state_requests(op, team, requests)) return;
   float* state = team.scratch<float>(2 * op.tensors[kKey].width() * (kChannels + 1));
   team.for_each(ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
-                [&](int64_t unit, int64_t i) { scan(op, requests[i], unit * kChannels, state); });
+                [&](int64_t unit, int64_t i) { scan(op, requests[i], unit * kChannels, state, team); });
 }
 
 void check(Op& op) {
@@ -71,6 +72,7 @@ void check(Op& op) {
   op.require(rates.shape[0] == key.width() && rates.width() == x.width(),
              "rates must be [size, channels]");
   check_states(op, rates.numel());
+  op.nanoseconds = x.shape[0] * rates.numel(), op.announces = true;
 }
 
 // Ints: the block size.

@@ -216,6 +216,13 @@ struct Matrix {
 
   // How many terms a product has.
   int64_t depth() const { return slots ? slots : inputs; }
+  // A product is summed in parts of so many terms, and the parts are added in order. Several
+  // threads can then share an output, with the bits of one. Wide matrices have no need of that.
+  int64_t part_depth() const {
+    const int64_t least = outputs <= 256 ? kSuperblock : 1024;
+    const int64_t parts = std::clamp<int64_t>(std::min(16384 / outputs, depth() / least), 1, 8);
+    return round_up(ceil_div(depth(), parts), kSuperblock);
+  }
   int64_t panels() const { return ceil_div(outputs, kPanel); }
   int64_t panel_bytes() const {
     return visit([&](auto f) { return f.panel_bytes(depth()); });
@@ -248,6 +255,9 @@ struct Matrix {
       return int64_t(ceil_div(depth(), f.kRun) * sizeof(typename decltype(f)::Run));
     });
   }
+
+  // Of a product with so many rows. Reading a weight takes as long as two of them.
+  int64_t nanoseconds(int64_t rows) const { return outputs * inputs / 64 * (rows + 2); }
 
   void check(const Op& op) const {
     op.require(format < kFormatCount && shift <= kLargestShift && slots >= 0 &&

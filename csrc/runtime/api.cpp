@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <exception>
+#include <memory>
 
 #include "runtime/program.h"
 #include "runtime/self_check.h"
@@ -13,13 +14,18 @@
 
 namespace {
 
+using Threads = cb::Program::Threads;
+
 thread_local std::string text;
+std::unique_ptr<cb::VirtualThreads> stand_ins;
 
 template <class Body>
 const char* guarded(Body&& body) {
   try {
     body();
     return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "out of memory: the kernels could not allocate their working memory";
   } catch (const std::exception& error) {
     return (text = error.what()).c_str();
   }
@@ -50,7 +56,8 @@ CB_EXPORT const char* cb_kernel(const char* variant, const char* name, int64_t* 
 }
 
 CB_EXPORT const char* cb_launch(const int64_t* words, int64_t count, int alone) {
-  return guarded([&] { cb::Program(words, nullptr, count).run(0, nullptr, alone); });
+  const auto threads = alone ? Threads::kCallerAlone : Threads::kAll;
+  return guarded([&] { cb::Program(words, nullptr, count).run(0, threads); });
 }
 
 CB_EXPORT cb::Program* cb_program_new(const int64_t* base, const int64_t* slope, int64_t count) {
@@ -58,19 +65,37 @@ CB_EXPORT cb::Program* cb_program_new(const int64_t* base, const int64_t* slope,
 }
 
 CB_EXPORT const char* cb_program_run(cb::Program* program, int64_t tokens, double* seconds) {
-  return guarded([&] { program->run(tokens, seconds); });
+  return guarded([&] { program->run(tokens, Threads::kAsManyAsPay, seconds); });
 }
 
 CB_EXPORT void cb_program_free(cb::Program* program) { delete program; }
 
-CB_EXPORT void cb_team_configure(const int* nodes, int threads) {
-  cb::Team::configure({nodes, nodes + threads});
+// `clock` is 0 for real threads. Virtual ones are timed by the wall clock (1) or by CPU time (2).
+CB_EXPORT void cb_team_configure(const cb::Place* places, int threads, int clock) {
+  auto made = clock ? std::make_unique<cb::VirtualThreads>(clock == 2) : nullptr;
+  cb::Team::configure({places, places + threads}, made.get());
+  stand_ins = std::move(made);
+}
+
+// The phases that virtual threads have run since the last call, a line for each.
+CB_EXPORT const char* cb_team_phases() {
+  text.clear();
+  if (!stand_ins) return text.c_str();
+  for (const auto& phase : stand_ins->take_phases()) {
+    text += phase.name;
+    for (int64_t number :
+         {int64_t(phase.on_one_thread), int64_t(phase.work * 1e9), int64_t(phase.longest * 1e9)})
+      text += " " + std::to_string(number);
+    for (int64_t bytes : phase.bytes) text += " " + std::to_string(bytes);
+    text += "\n";
+  }
+  return text.c_str();
 }
 
 // Writes up to `room` thread ids and returns the team's size.
 CB_EXPORT int cb_team_thread_ids(int* ids, int room) {
   int size = 0;
-  cb::Team::open(false, 0, [&](cb::Team& team) {
+  cb::Team::open({}, [&](cb::Team& team) {
     if (team.thread() == 0) size = team.size();
     if (team.thread() < room) ids[team.thread()] = syscall(SYS_gettid);
   });

@@ -13,20 +13,20 @@ namespace {
 
 // Far longer than an op's usual imbalance, and shorter than a time slice lost to a neighbour.
 constexpr std::chrono::microseconds kSpin{300};
+constexpr int kLargestGroup = 8;
+// A quarter of a small L2, and what is fetched between two looks at the barrier.
+constexpr int64_t kMostFetched = 128 << 10, kFetchedAtOnce = 512;
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
-bool spin_until_changed(const std::atomic<uint32_t>& word, uint32_t seen) {
+bool spin_until_changed(const std::atomic<uint32_t>& word, uint32_t seen, Bytes wanted) {
+  const auto changed = [&] { return word.load(std::memory_order_acquire) != seen; };
+  for (int64_t done = 0; done < std::min(wanted.size, kMostFetched); done += 64) {
+    if (done % kFetchedAtOnce == 0 && changed()) return true;
+    __builtin_prefetch(wanted.data + done, 0, 2);
+  }
   std::chrono::steady_clock::time_point deadline{};
   for (bool first = true;; first = false) {
     for (int i = 0; i < 128; ++i) {
-      if (word.load(std::memory_order_acquire) != seen) return true;
+      if (changed()) return true;
       relax();
     }
     const auto now = std::chrono::steady_clock::now();
@@ -35,34 +35,59 @@ bool spin_until_changed(const std::atomic<uint32_t>& word, uint32_t seen) {
   }
 }
 
+std::vector<int> number_groups(const std::vector<Place>& places) {
+  std::vector<int> groups(places.size());
+  for (size_t t = 1, first = 0; t < places.size(); ++t) {
+    const bool joins = places[t].node == places[first].node &&
+                       places[t].last_cache == places[first].last_cache &&
+                       t - first < kLargestGroup;
+    groups[t] = groups[first] + !joins;
+    if (!joins) first = t;
+  }
+  return groups;
+}
+
 }  // namespace
 
-Barrier::Barrier(int threads)
-    : groups_((threads + kGroup - 1) / kGroup),
-      oversubscribed_(threads > sysconf(_SC_NPROCESSORS_ONLN)) {}
+Barrier::Barrier(const std::vector<Place>& places)
+    : group_of_(number_groups(places)),
+      groups_(group_of_.back() + 1),
+      oversubscribed_(long(places.size()) > sysconf(_SC_NPROCESSORS_ONLN)) {
+  for (int group : group_of_) ++groups_[group].expected;
+  all_.expected = groups_.size();
+}
 
-bool Barrier::Counter::completes(int expected) {
+bool Barrier::Counter::completes() {
   if (expected == 1) return true;
   if (arrived.fetch_add(1, std::memory_order_acq_rel) + 1 < expected) return false;
   arrived.store(0, std::memory_order_relaxed);
   return true;
 }
 
-void Barrier::wait(int thread, int threads) {
-  if (threads == 1) return;
-  const uint32_t seen = generation_.load(std::memory_order_relaxed);
-  const int group = thread / kGroup;
-  if (groups_[group].completes(std::min(kGroup, threads - group * kGroup)) &&
-      all_.completes((threads + kGroup - 1) / kGroup)) {
-    generation_.fetch_add(1);
-    if (sleepers_.load()) syscall(SYS_futex, &generation_, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
-    return;
-  }
-  if (!oversubscribed_ && spin_until_changed(generation_, seen)) return;
+std::optional<Barrier::Ticket> Barrier::arrive(int thread) {
+  const Ticket ticket = generation_.load(std::memory_order_relaxed);
+  if (ticket & 1) return {};
+  if (!groups_[group_of_[thread]].completes() || !all_.completes()) return ticket;
+  generation_.fetch_add(2);
+  wake();
+  return {};
+}
+
+void Barrier::wait(Ticket ticket, Bytes wanted) {
+  if (!oversubscribed_ && spin_until_changed(generation_, ticket, wanted)) return;
   sleepers_.fetch_add(1);
-  while (generation_.load() == seen)
-    syscall(SYS_futex, &generation_, FUTEX_WAIT_PRIVATE, seen, nullptr, 0, 0);
+  while (generation_.load() == ticket)
+    syscall(SYS_futex, &generation_, FUTEX_WAIT_PRIVATE, ticket, nullptr, 0, 0);
   sleepers_.fetch_sub(1);
+}
+
+void Barrier::abandon() {
+  generation_.fetch_or(1);
+  wake();
+}
+
+void Barrier::wake() {
+  if (sleepers_.load()) syscall(SYS_futex, &generation_, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
 }
 
 }  // namespace cb

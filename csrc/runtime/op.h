@@ -27,6 +27,21 @@ constexpr unsigned kIndices = only(Dtype::i32) | only(Dtype::i64);
 constexpr int kMaxDims = 6;
 constexpr int kAnyDims = -1;
 
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  // One of `count` nearly equal shares.
+  Range share(int64_t index, int64_t count) const {
+    return {begin + size() * index / count, begin + size() * (index + 1) / count};
+  }
+};
+
+struct Bytes {
+  const char* data = nullptr;
+  int64_t size = 0;
+};
+
 // Strides count elements. An optional tensor that was left out has no dimensions.
 struct Tensor {
   char* data = nullptr;
@@ -63,6 +78,13 @@ struct Tensor {
     return same;
   }
 
+  // From its first byte to its last.
+  Bytes extent() const {
+    int64_t last = 0;
+    for (int d = 0; d < ndim; ++d) last += (shape[d] - 1) * stride[d];
+    return {data, present() && numel() ? (last + 1) * size_of(dtype) : 0};
+  }
+
   // Whether the dimensions from `first` on form one gapless run.
   bool dense(int first = 0) const {
     int64_t expected = 1;
@@ -70,6 +92,19 @@ struct Tensor {
       if (shape[d] > 1 && stride[d] != expected) return numel() == 0;
     return true;
   }
+};
+
+// What a row kernel is to compute: some rows of dimension 0, and of each some places of its Cut.
+struct Part {
+  Range rows, places;
+};
+
+// How the work on one row can be divided, with the same bits.
+struct Cut {
+  int64_t places = 1;
+  int64_t grain = 1;  // A part starts at a multiple of this.
+  // The dimension of each row tensor that the places lie along, or 0 if a part touches all of it.
+  std::array<int8_t, 4> dims = {};
 };
 
 struct Op;
@@ -84,20 +119,37 @@ struct Kernel {
   // Rejects every shape, stride and dtype that would be unsafe. Indices held in tensors may be
   // computed by an earlier op, so the kernel tests those as it runs and calls Team::fail.
   void (*check)(Op&);
-  // Called by every thread of the team, between two barriers.
+  // Called by every thread of the team.
   void (*run)(const Op&, Team&);
-  // Computes rows [begin, end) of dimension 0. The runtime shares the rows out, and takes a few at
-  // a time through a whole chain of such kernels, which fuses them.
-  void (*run_rows)(const Op&, Team&, int64_t begin, int64_t end);
+  // The runtime shares the parts out, and takes each through a whole chain of such kernels, which
+  // fuses them. No part may write what another part of the op touches.
+  void (*run_rows)(const Op&, Team&, Part);
+  // The weights that a thread will read first. It fetches them while it waits for the others.
+  Bytes (*first_reads)(const Op&, const Team&) = nullptr;
+  // What the data in its tensors adds to Op::nanoseconds.
+  int64_t (*more_nanoseconds)(const Op&) = nullptr;
 };
 
 struct CB_EXPORT Op {
+  static constexpr int64_t kUnknownTime = int64_t{1} << 40;
+
   const Kernel* kernel = nullptr;
-  bool chained = false;  // Needs no barrier after the row kernel before it.
-  std::array<Tensor, 12> tensors;
+  // A row kernel needs no barrier after the row kernel before it, and a team kernel is independent
+  // of the team kernels before it.
+  bool chained = false;
+  int threads = 1;  // The most that will run it.
+
+  // `check` may set these.
+  bool announces = false;              // It tells Team::wrote of every byte of its first tensor.
+  int64_t shared_bytes = 0;            // For Team::shared.
+  int64_t counters = 0;                // For Team::completes.
+  int64_t nanoseconds = kUnknownTime;  // Roughly what it takes one core.
+  Cut cut;
+
+  int64_t first_shared_byte = 0, first_counter = 0;  // The ops of a phase each have their own.
   std::array<int64_t, 8> ints = {};
   std::array<double, 4> floats = {};
-  int64_t shared_bytes = 0;  // Set by `check`: how much of Team::shared the kernel may use.
+  std::array<Tensor, 12> tensors;
 
   // These throw std::invalid_argument, so they are for `check` only.
   void require(bool holds, const char* rule) const;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "runtime/op.h"
+#include "runtime/plan.h"
 
 namespace cb {
 
@@ -18,38 +18,31 @@ class CB_EXPORT Program {
   Program(const int64_t* base, const int64_t* slope, int64_t words);
   explicit Program(std::vector<Op> ops);
 
-  // Throws std::invalid_argument for bad ops or data. If `seconds` is given, each op's time is
-  // added to its entry. With `alone`, the calling thread does without the team.
-  void run(int64_t tokens, double* seconds = nullptr, bool alone = false);
-
- private:
-  // The ops between two barriers: one team kernel, or a chain of row kernels.
-  struct Stage {
-    size_t begin, end;
-    int64_t rows, rows_at_once;
-    int64_t threads;  // How many are worth using; 0 for a team kernel.
+  enum class Threads {
+    kAll,
+    kAsManyAsPay,
+    kCallerAlone,  // It may do so while the team is busy.
   };
 
-  // The ops for one token count, checked and grouped into stages.
-  struct Plan {
-    void check_and_group();
-    void run_on(Team& team, double* seconds) const;
+  // Throws std::invalid_argument for bad ops or data, and std::bad_alloc. If `seconds` is given,
+  // each op's time is added to its entry. An epilogue's time goes to the op that it follows.
+  void run(int64_t tokens, Threads threads = Threads::kAll, double* seconds = nullptr);
 
+ private:
+  struct KeptPlan {
     int64_t tokens = -1;
-    std::vector<Op> ops;
-    std::vector<Stage> stages;
-    int64_t shared_bytes = 0;
+    int threads = 0;
+    Plan plan;
   };
 
   // Drafts change the token count at every step, so small counts each keep a plan of about 1 MiB.
   // Larger ones share the plan at index 0: beside their steps, planning again costs nothing.
   static constexpr int64_t kMostKeptTokens = 32;
 
-  const Plan& plan_for(int64_t tokens);
   void decode(int64_t tokens, std::vector<Op>& ops) const;
 
   std::vector<int64_t> base_, slope_;
-  std::array<Plan, kMostKeptTokens + 1> plans_;
+  std::array<KeptPlan, kMostKeptTokens + 1> plans_;
 };
 
 }  // namespace cb

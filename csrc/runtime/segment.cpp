@@ -37,8 +37,10 @@ void Segment::raise(Signal& signal) {
 bool Segment::await(Signal& signal, uint32_t count) const {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
-    for (int i = 0; i < 1024; ++i)
+    for (int i = 0; i < 128; ++i) {
       if (reached(signal.count.load(std::memory_order_acquire), count)) return true;
+      relax();
+    }
     sched_yield();  // The peer, or the scheduler's process, may want this very core.
   } while (std::chrono::steady_clock::now() < deadline);
   signal.sleepers.fetch_add(1);

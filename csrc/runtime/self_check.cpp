@@ -3,7 +3,7 @@
 #include <list>
 #include <stdexcept>
 
-#include "runtime/team.h"
+#include "runtime/program.h"
 #include "runtime/variants.h"
 
 namespace cb {
@@ -98,17 +98,12 @@ class Trial {
 
   void call(const char* name, const std::vector<Tensor>& tensors,
             const std::vector<int64_t>& ints = {}, double number = 0) const {
-    const Kernel& kernel = find_kernel(variant_, name);
     Op op;
-    op.kernel = &kernel;
+    op.kernel = &find_kernel(variant_, name);
     std::copy(tensors.begin(), tensors.end(), op.tensors.begin());
     std::copy(ints.begin(), ints.end(), op.ints.begin());
     op.floats[0] = number;
-    kernel.check(op);
-    const char* failure = Team::open(true, op.shared_bytes, [&](Team& team) {
-      kernel.run ? kernel.run(op, team) : kernel.run_rows(op, team, 0, tensors[0].shape[0]);
-    });
-    if (failure) throw std::runtime_error(failure);
+    Program({op}).run(0, Program::Threads::kCallerAlone);
   }
 
   void keep(const std::string& name, double tolerance, const Tensor& out) {

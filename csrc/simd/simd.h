@@ -66,6 +66,33 @@ CB_INLINE V exchange(V x, int apart) {
 #endif
 }
 
+// Lane i is lane sources[i] of `a` and `b` in a row.
+CB_INLINE F pick(F a, F b, I sources) {
+#ifdef __clang__
+  F picked = {};
+  CB_UNROLL
+  for (int i = 0; i < kLanes; ++i)
+    picked[i] = sources[i] < kLanes ? a[sources[i]] : b[sources[i] - kLanes];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, sources);
+#endif
+}
+
+CB_INLINE void transpose(F (&rows)[kLanes]) {
+  const I lanes = lane_numbers();
+  CB_UNROLL
+  for (int apart = kLanes / 2; apart; apart /= 2) {
+    const I upper = (lanes & apart) != 0 ? lanes + (kLanes - apart) : lanes;
+    CB_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & apart) continue;
+      const F a = rows[i], b = rows[i + apart];
+      rows[i] = pick(a, b, upper), rows[i + apart] = pick(a, b, upper + apart);
+    }
+  }
+}
+
 template <class V, class Combine>
 CB_INLINE auto reduce(V x, Combine combine) {
   CB_UNROLL

@@ -1,0 +1,233 @@
+#include "runtime/epilogue.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "runtime/team.h"
+
+namespace cb {
+namespace {
+
+// With more tokens, the last thread to finish a product would be left with the norms of them all.
+constexpr int64_t kMostTokens = 4;
+// Calling a kernel costs about as much as so many elements.
+constexpr int64_t kLeastElements = 256;
+constexpr int64_t kPartsPerThread = 4, kMostParts = 128;
+// A tensor of more lines is taken to touch all that lies between them.
+constexpr int64_t kMostLines = 1024;
+
+bool writes(const Op& op, size_t tensor) { return op.kernel->writes >> tensor & 1; }
+
+bool overlap(Bytes a, Bytes b) {
+  return a.size && b.size && a.data < b.data + b.size && b.data < a.data + a.size;
+}
+
+// Calls body(bytes) for runs that cover the tensor. They are exact if its lines are contiguous.
+template <class Body>
+void for_each_run(Tensor tensor, Body&& body) {
+  if (tensor.ndim == 1 || tensor.dense()) return body(tensor.extent());
+  const int64_t count = tensor.stride[0] ? tensor.shape[0] : 1, stride = tensor.stride[0];
+  std::rotate(tensor.shape, tensor.shape + 1, tensor.shape + tensor.ndim);
+  std::rotate(tensor.stride, tensor.stride + 1, tensor.stride + tensor.ndim);
+  --tensor.ndim;
+  for (int64_t i = 0; i < count; ++i, tensor.data = tensor.at(stride)) for_each_run(tensor, body);
+}
+
+bool has_few_lines(const Tensor& tensor) { return tensor.numel() <= kMostLines * tensor.width(); }
+
+void narrow(Tensor& tensor, int dim, Range range) {
+  tensor.data = tensor.at(range.begin * tensor.stride[dim]);
+  tensor.shape[dim] = range.size();
+}
+
+// Their size is a power of two of grains, so that the parts of successive ops line up.
+std::vector<Part> parts_of(const Op& op) {
+  const Tensor& first = op.tensors[0];
+  const Part whole{{0, first.shape[0]}, {0, op.cut.places}};
+  const bool by_rows = op.cut.places == 1 || first.shape[0] > kMostTokens;
+  const int64_t length = by_rows ? first.shape[0] : op.cut.places;
+  const int64_t most = std::min(kMostParts, kPartsPerThread * op.threads);
+  int64_t size = by_rows ? 1 : op.cut.grain;
+  while (size < length && (first.numel() * size < kLeastElements * length || size * most < length))
+    size *= 2;
+  std::vector<Part> parts;
+  for (int64_t begin = 0; begin < length && first.shape[0]; begin += size) {
+    Part& part = parts.emplace_back(whole);
+    (by_rows ? part.rows : part.places) = {begin, std::min(length, begin + size)};
+  }
+  return parts;
+}
+
+// Extends `part` if `next` follows it.
+bool join(Part& part, const Part& next) {
+  const bool same_rows = part.rows.begin == next.rows.begin;
+  Range& range = same_rows ? part.places : part.rows;
+  const Range& more = same_rows ? next.places : next.rows;
+  if (range.end != more.begin) return false;
+  range.end = more.end;
+  return true;
+}
+
+}  // namespace
+
+class Epilogue::Builder {
+ public:
+  Builder(Epilogue& epilogue, const Op* team_ops, size_t count)
+      : made_(epilogue), team_ops_(team_ops, team_ops + count) {
+    for (const Op& op : team_ops_)
+      if (is_announced(op, 0))
+        for_each_run(op.tensors[0], [&](Bytes run) {
+          for_each_cell(run, [](Cell& cell, int64_t) { cell.announced = true; });
+        });
+  }
+
+  // Whether all that the op needs of the team ops is announced.
+  bool can_take(const Op& op) const {
+    for (size_t i = 0; i < op.tensors.size(); ++i) {
+      const Bytes own = op.tensors[i].extent();
+      for (const Op& other : team_ops_)
+        for (size_t k = 0; own.size && k < other.tensors.size(); ++k)
+          if ((writes(op, i) || writes(other, k)) && !is_announced(other, k) &&
+              overlap(own, other.tensors[k].extent()))
+            return false;
+    }
+    return true;
+  }
+
+  void take(const Op& op) {
+    for (const Part& part : parts_of(op)) add(op, part);
+  }
+
+  void finish() {
+    for (auto cell = cells_.begin(); cell != cells_.end(); ++cell)
+      for (int task : cell->second.awaiting)
+        made_.waits_.push_back({cell->first, std::next(cell)->first, task});
+    for (size_t task = 0; task < made_.tasks_.size(); ++task)
+      if (made_.tasks_[task].awaited == 0) made_.ready_.push_back(task);
+  }
+
+ private:
+  struct Use {
+    const Op* op;
+    int task;
+    bool writes;
+  };
+  // The bytes from its key to the next one's, which all have the same history.
+  struct Cell {
+    bool announced = false;
+    std::vector<int> awaiting;
+    std::vector<Use> uses;
+  };
+
+  static bool is_announced(const Op& op, size_t tensor) {
+    return tensor == 0 && op.announces && has_few_lines(op.tensors[0]);
+  }
+
+  // Calls body(cell, its size), once cells start and end where the bytes do.
+  template <class Body>
+  void for_each_cell(Bytes bytes, Body&& body) {
+    if (bytes.size == 0) return;
+    const auto start_at = [&](const char* address) {
+      const auto before = std::prev(cells_.upper_bound(address));
+      return before->first == address ? before : cells_.emplace(address, before->second).first;
+    };
+    const auto end = start_at(bytes.data + bytes.size);
+    for (auto cell = start_at(bytes.data); cell != end; ++cell)
+      body(cell->second, std::next(cell)->first - cell->first);
+  }
+
+  // Calls body(cell, its size, whether it is written) for what a part touches.
+  template <class Body>
+  void for_each_touched(const Op& op, const Part& part, Body&& body) {
+    for (size_t i = 0; i < op.tensors.size(); ++i) {
+      Tensor tensor = op.tensors[i];
+      if (!tensor.present() || tensor.numel() == 0) continue;
+      const bool by_row = int64_t(i) < op.kernel->row_tensors;
+      if (by_row) narrow(tensor, 0, part.rows);
+      if (by_row && op.cut.dims[i]) narrow(tensor, op.cut.dims[i], part.places);
+      const auto visit = [&](Bytes run) {
+        for_each_cell(run, [&](Cell& cell, int64_t size) { body(cell, size, writes(op, i)); });
+      };
+      by_row && has_few_lines(tensor) ? for_each_run(tensor, visit) : visit(tensor.extent());
+    }
+  }
+
+  void add(const Op& op, const Part& part) {
+    std::set<int> earlier;
+    for_each_touched(op, part, [&](Cell& cell, int64_t, bool written) {
+      for (const Use& use : cell.uses)
+        if (use.op != &op && (written || use.writes)) earlier.insert(use.task);
+    });
+    // A task is later than all that it waits for, so the latest ones may stand for the others.
+    std::vector<int> leaders;
+    std::vector<bool> done(made_.tasks_.size());
+    for (auto task = earlier.rbegin(); task != earlier.rend(); ++task) {
+      if (done[*task]) continue;
+      leaders.push_back(*task);
+      for (int i = 0; i <= *task; ++i) done[i] = done[i] || done_after_[*task][i];
+    }
+    const int fresh = made_.tasks_.size();
+    done.push_back(true);
+    int64_t awaited = 0;
+    for_each_touched(op, part, [&](Cell& cell, int64_t size, bool) {
+      const auto is_done = [&](int task) { return bool(done[task]); };
+      if (!cell.announced || std::any_of(cell.awaiting.begin(), cell.awaiting.end(), is_done))
+        return;
+      cell.awaiting.push_back(fresh);
+      awaited += size;
+    });
+    const int task = awaited == 0 && leaders.size() == 1 ? leaders[0] : fresh;
+    if (task == fresh) {
+      made_.tasks_.emplace_back().awaited = awaited + leaders.size();
+      done_after_.push_back(std::move(done));
+      for (int leader : leaders) made_.tasks_[leader].followers.push_back(fresh);
+    }
+    std::vector<Step>& steps = made_.tasks_[task].steps;
+    if (steps.empty() || steps.back().op != &op || !join(steps.back().part, part))
+      steps.push_back({&op, part});
+    for_each_touched(op, part, [&](Cell& cell, int64_t, bool written) {
+      cell.uses.push_back({&op, task, written});
+    });
+  }
+
+  Epilogue& made_;
+  const std::vector<Op> team_ops_;
+  std::map<const char*, Cell> cells_{{nullptr, {}}};
+  // For each task, which ones have run once it has.
+  std::vector<std::vector<bool>> done_after_;
+};
+
+Epilogue::Epilogue(const std::vector<Op>& ops, size_t begin, size_t end, int64_t first_counter)
+    : first_counter_(first_counter) {
+  const auto is_row_op = [&](size_t i) { return i < ops.size() && ops[i].kernel->run_rows; };
+  const Op& first = ops[begin];
+  if (!is_row_op(end) || first.threads == 1 || first.tensors[0].shape[0] > kMostTokens) return;
+  Builder builder(*this, &first, end - begin);
+  for (; is_row_op(end + ops_) && builder.can_take(ops[end + ops_]); ++ops_)
+    builder.take(ops[end + ops_]);
+  builder.finish();
+}
+
+void Epilogue::begin(Team& team) const {
+  for (size_t i = team.thread(); i < ready_.size(); i += team.size()) run(tasks_[ready_[i]], team);
+}
+
+void Epilogue::arrive(Bytes written, Team& team) const {
+  const char *begin = written.data, *end = begin + written.size;
+  auto wait = std::partition_point(waits_.begin(), waits_.end(),
+                                   [&](const Wait& each) { return each.end <= begin; });
+  for (; wait != waits_.end() && wait->begin < end; ++wait)
+    supply(wait->task, std::min(end, wait->end) - std::max(begin, wait->begin), team);
+}
+
+void Epilogue::supply(int task, int64_t amount, Team& team) const {
+  if (team.completes(first_counter_ + task, amount, tasks_[task].awaited)) run(tasks_[task], team);
+}
+
+void Epilogue::run(const Task& task, Team& team) const {
+  for (const Step& step : task.steps) step.op->kernel->run_rows(*step.op, team, step.part);
+  for (int follower : task.followers) supply(follower, 1, team);
+}
+
+}  // namespace cb
