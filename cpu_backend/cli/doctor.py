@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.installed import DIRECTORY, Installed, read_installed
 from cpu_backend.host.isa import Variant, select_variant
 from cpu_backend.host.machine import Machine
+from cpu_backend.host.neighbours import Neighbours
 from cpu_backend.host.placement import place
 from cpu_backend.host.units import format_bytes
 
@@ -101,11 +103,15 @@ def _as_text(
     yield f"Allowed CPUs  {format_ids(machine.allowed_cpus)}"
     yield f"CPU quota     {quota}"
     yield f"Memory limit  {limit}"
-    yield ""
     try:
         plan = place(machine, 1, settings.read_settings())
     except Refusal:  # listed among the problems
         plan = None
+    if installed and plan:
+        with suppress(OSError), closing(Neighbours(plan.ranks[0].cpus[0])) as neighbours:
+            if count := neighbours.count():
+                yield f"Servers       {count} on these cores, which the busy ones divide among them"
+    yield ""
     yield from report.machine_map(machine, plan)
     yield ""
     yield from report.problem_list(problems)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cpu_backend.cli import report
+from cpu_backend.host import openmp
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.machine import Machine
 from cpu_backend.host.placement import place
 from cpu_backend.host.plan import Plan
-from cpu_backend.host.settings import read_settings
 from cpu_backend.host.units import format_bytes
 
 if TYPE_CHECKING:  # Without a model, this command needs neither torch nor vLLM.
@@ -33,6 +33,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"{rest[0]} is no option of plan. vLLM's flags follow the model's name.")
     if rest and options.ranks != 1:
         parser.error("with a model, give --tensor-parallel-size and its kin in place of --ranks")
+    settings = openmp.settle()
     machine = read_machine(options.sysroot)
     if rest:
         from cpu_backend.plugin.planning import plan_model
@@ -40,9 +41,10 @@ def main(argv: Sequence[str]) -> int:
         model = plan_model(rest[0], rest[1:], machine, is_here=options.sysroot is None)
         plan = replace(model.placement, warnings=model.problems)
     else:
-        model, plan = None, place(machine, options.ranks, read_settings())
+        model, plan = None, place(machine, options.ranks, settings)
     if options.json:
-        print(json.dumps(_as_json(plan) | ({"model": _model_as_json(model)} if model else {})))
+        needs = {"model": _model_as_json(model)} if model else {}
+        print(json.dumps(_as_json(machine, plan) | needs))
     else:
         print("\n".join(_as_text(machine, plan, model)))
     return 0
@@ -78,7 +80,7 @@ def _model_as_text(model: "ModelPlan") -> Iterator[str]:
     yield ""
 
 
-def _as_json(plan: Plan) -> dict[str, Any]:
+def _as_json(machine: Machine, plan: Plan) -> dict[str, Any]:
     ranks = [
         {
             "cpus": rank.cpus,
@@ -93,6 +95,7 @@ def _as_json(plan: Plan) -> dict[str, Any]:
         "ranks": ranks,
         "reserved_cpus": plan.reserved_cpus,
         "pinned": plan.pin,
+        "inherited_memory_policy": machine.policy.kind if machine.policy else None,
         "problems": plan.warnings,
     }
 
@@ -103,7 +106,10 @@ def _as_text(machine: Machine, plan: Plan, model: "ModelPlan | None") -> Iterato
     for index, rank in enumerate(plan.ranks):
         where = f"on CPUs {format_ids(rank.cpus)}" if plan.pin else "that we do not pin"
         yield f"Rank {index}: {len(rank.cpus)} thread(s) {where}"
-        yield f"  node(s) {format_ids(rank.memory_nodes)}: {report.describe_memory(rank.memory)}"
+        nodes = f"node(s) {format_ids(rank.memory_nodes)}"
+        if machine.policy:
+            nodes += f", by the inherited policy ({machine.policy.kind})"
+        yield f"  {nodes}: {report.describe_memory(rank.memory)}"
         yield "  " + " ".join(f"{name}={value}" for name, value in rank.env.items())
     yield f"CPUs kept for the scheduler: {format_ids(plan.reserved_cpus)}"
     yield ""

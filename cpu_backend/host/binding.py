@@ -47,7 +47,7 @@ class Binding:
         self._thread_count = _TASKS.stat().st_nlink
         own = dict(zip(team, rank.cpus, strict=False))
         for thread in _threads():
-            _move(thread, [own[thread]] if thread in own else rank.helper_cpus)
+            _move(thread, rank.cpus_of_thread(own[thread]) if thread in own else rank.helper_cpus)
 
     def is_stale(self) -> bool:
         """Whether threads have come or gone since `pin`. Cheap enough for every step.

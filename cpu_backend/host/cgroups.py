@@ -83,18 +83,40 @@ def _groups(root: Sysroot, mounts: list[_Mount], controller: str) -> list[str]:
         if mount.controllers is None or controller in mount.controllers:
             path = paths.get("" if mount.controllers is None else controller, cpuset_path)
             parts = _below(root, mount, PurePosixPath("/", path))
-            groups += ["/".join([mount.point, *parts[:n]]) for n in range(len(parts), -1, -1)]
+            if parts is not None:
+                groups += ["/".join([mount.point, *parts[:n]]) for n in range(len(parts), -1, -1)]
     return groups
 
 
-def _below(root: Sysroot, mount: _Mount, path: PurePosixPath) -> tuple[str, ...]:
-    """Where a group lies under a mount point."""
+def _below(root: Sysroot, mount: _Mount, path: PurePosixPath) -> tuple[str, ...] | None:
+    """Where a group lies under a mount point, or None if that shows another part of the tree."""
+    subtree = PurePosixPath(mount.subtree)
+    if set(subtree.parts) == {"/", ".."}:
+        return _search(root, mount.point, len(subtree.parts) - 1, path)
+    if mount.subtree != "/":
+        return path.relative_to(subtree).parts if path.is_relative_to(subtree) else None
     if ".." in path.parts:  # outside this cgroup namespace
         return ()
-    if mount.subtree != "/":
-        return path.relative_to(mount.subtree).parts if path.is_relative_to(mount.subtree) else ()
     tails = (path.parts[n:] for n in range(1, len(path.parts)))
     return next((t for t in tails if root.is_dir("/".join([mount.point, *t]))), path.parts[1:])
+
+
+def _search(root: Sysroot, point: str, levels: int, path: PurePosixPath) -> tuple[str, ...] | None:
+    """The mount starts `levels` above this cgroup namespace, which hides the names in between."""
+    hidden = levels - path.parts.count("..")
+    if hidden < 0:
+        return None
+    known = tuple(part for part in path.parts[1:] if part != "..")
+    starts: list[tuple[str, ...]] = [()]
+    for _ in range(hidden):
+        starts = [(*s, name) for s in starts for name in root.folders("/".join([point, *s]))]
+    # The last id is the one in our own namespace, as are those in cgroup.procs.
+    own = re.findall(r"^(?:NSp|P)id:.*\b(\d+)\s*$", root.text("proc/self/status"), re.M)[-1:]
+    for start in starts:
+        listed = root.text("/".join([point, *start, *known, "cgroup.procs"])).split()
+        if not hidden or not set(own).isdisjoint(listed):
+            return *start, *known
+    return ()
 
 
 def _cpuset(root: Sysroot, groups: list[str], kind: str) -> frozenset[int]:

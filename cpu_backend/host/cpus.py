@@ -10,6 +10,8 @@ _CPUS = "sys/devices/system/cpu"
 
 # An Intel efficiency core has half the vector width of a performance core at the same clock.
 _ATOM_SPEED = 0.6
+# A low-power one has no L3, and about this share of the others' top frequency.
+_LOW_POWER_SPEED = 0.6
 
 
 def read_online(root: Sysroot, cpuinfo: str) -> frozenset[int]:
@@ -38,8 +40,14 @@ def read_cores(root: Sysroot, online: frozenset[int], cpuinfo: str) -> tuple[Cor
         if cpu in left:
             siblings = (_siblings(root, cpu) or described.get(cpu, set())) & left | {cpu}
             left -= siblings
-            cores.append(Core(tuple(sorted(siblings)), speeds[cpu]))
+            cores.append(Core(tuple(sorted(siblings)), speeds[cpu], _last_cache(root, cpu)))
     return tuple(cores)
+
+
+def _last_cache(root: Sysroot, cpu: int) -> int:
+    cache = f"{_CPUS}/cpu{cpu}/cache/index3"
+    sharing = root.ids(f"{cache}/shared_cpu_list") or root.mask(f"{cache}/shared_cpu_map")
+    return min(sharing, default=0)
 
 
 def _siblings(root: Sysroot, cpu: int) -> frozenset[int]:
@@ -68,14 +76,28 @@ def _speeds(root: Sysroot, online: frozenset[int], intel: bool) -> dict[int, flo
     def file(name: str) -> Callable[[int], float | None]:
         return lambda cpu: root.number(f"{_CPUS}/cpu{cpu}/{name}")
 
-    atoms = root.ids("sys/devices/cpu_atom/cpus")
-    sources = [file("cpu_capacity"), lambda cpu: _ATOM_SPEED if cpu in atoms else 1.0]
+    frequency = file("cpufreq/cpuinfo_max_freq")
+    sources = [file("cpu_capacity"), _intel_kinds(root, online, frequency).get]
     if intel:  # AMD uses this figure to rank identical cores.
         sources.append(file("acpi_cppc/highest_perf"))
-    sources.append(file("cpufreq/cpuinfo_max_freq"))
+    sources.append(frequency)
     for source in sources:
         values = {cpu: source(cpu) or 0 for cpu in online}
         if len(set(values.values())) > 1 and min(values.values()) > 0:
             best = max(values.values())
             return {cpu: value / best for cpu, value in values.items()}
     return dict.fromkeys(online, 1.0)
+
+
+def _intel_kinds(
+    root: Sysroot, online: frozenset[int], frequency: Callable[[int], float | None]
+) -> dict[int, float]:
+    """Some processors list their low-power cores apart. On others, only the frequency tells."""
+    atoms = root.ids("sys/devices/cpu_atom/cpus") & online
+    low_power = root.ids("sys/devices/cpu_lowpower/cpus")
+    top = max((frequency(cpu) or 0 for cpu in atoms), default=0) or 1
+    return (
+        dict.fromkeys(online, 1.0)
+        | {cpu: _ATOM_SPEED * (frequency(cpu) or top) / top for cpu in atoms}
+        | dict.fromkeys(low_power, _ATOM_SPEED * _LOW_POWER_SPEED)
+    )

@@ -9,7 +9,7 @@ from cpu_backend.errors import Refusal
 from cpu_backend.host import isa
 from cpu_backend.host.cgroups import read_limits
 from cpu_backend.host.cpus import read_cores, read_online
-from cpu_backend.host.machine import Machine, Memory, Node
+from cpu_backend.host.machine import Machine, Memory, Node, Policy
 from cpu_backend.host.nodes import read_memory, read_nodes
 from cpu_backend.host.sysroot import Sysroot, ids_in
 
@@ -39,21 +39,27 @@ def read_machine(sysroot: Path | None = None) -> Machine:
     arch = isa.architecture(platform.machine() if live else _uname(root), cpuinfo)
     nodes = read_nodes(root, online) or (Node(0, tuple(sorted(online)), memory),)
     with_memory = frozenset(node.id for node in nodes if node.has_memory)
+    mode, named = _inherited_policy(root)
+    allowed_nodes = _narrow(
+        with_memory or frozenset(node.id for node in nodes),
+        limits.nodes,
+        _status(root, "Mems_allowed_list"),
+        frozenset() if mode == "prefer" else named,
+    )
+    policy = None
+    if mode != "bind" and named & allowed_nodes:
+        policy = Policy("preferred" if mode == "prefer" else "interleave", named & allowed_nodes)
     return Machine(
         arch=arch,
         features=isa.features(arch, cpuinfo),
         cores=read_cores(root, online, cpuinfo),
         nodes=nodes,
         allowed_cpus=allowed,
-        allowed_nodes=_narrow(
-            with_memory or frozenset(node.id for node in nodes),
-            limits.nodes,
-            _status(root, "Mems_allowed_list"),
-            _policy_nodes(root),
-        ),
+        allowed_nodes=allowed_nodes,
         memory=memory,
         cgroup_memory=limits.memory,
         cpu_quota=limits.cpu_quota,
+        policy=policy,
     )
 
 
@@ -73,11 +79,12 @@ def _status(root: Sysroot, key: str) -> frozenset[int]:
     return ids_in(match[1] if match else "")
 
 
-def _policy_nodes(root: Sysroot) -> frozenset[int]:
-    """The nodes of an inherited `numactl --membind` or `--interleave`."""
+def _inherited_policy(root: Sysroot) -> tuple[str, frozenset[int]]:
+    """The kernel's word for what `numactl` has set, and its nodes."""
     first_mapping = root.text("proc/self/numa_maps", limit=512)
-    match = re.match(r"\w+ (?:bind|(?:weighted )?interleave)[^:\s]*:(\S+)", first_mapping)
-    return ids_in(match[1] if match else "")
+    pattern = r"\w+ (?:weighted )?(bind|interleave|prefer)(?: \(many\))?[^:\s]*:(\S+)"
+    match = re.match(pattern, first_mapping)
+    return (match[1], ids_in(match[2])) if match else ("default", frozenset())
 
 
 def _system_memory() -> Memory:

@@ -39,7 +39,7 @@ def diagnose(machine: Machine, variant: Variant, environ: Mapping[str, str]) -> 
                 f"{names.OMP_THREADS}={settings.threads} leaves cores idle. "
                 f"Unset it to compute on {threads} threads."
             )
-    return [*problems, *plan.warnings, *_cpus(machine, plan), *_memory(machine, plan)]
+    return [*problems, *plan.warnings, *_memory(machine, plan)]
 
 
 def _kernels(machine: Machine, variant: Variant) -> Iterator[str]:
@@ -58,20 +58,16 @@ def _kernels(machine: Machine, variant: Variant) -> Iterator[str]:
         )
 
 
-def _cpus(machine: Machine, plan: Plan) -> Iterator[str]:
-    cores = sum(not machine.allowed_cpus.isdisjoint(core.cpus) for core in machine.cores)
-    if machine.cpu_quota is not None and machine.cpu_quota + 1 <= cores and plan.pin:
-        yield (
-            f"A CPU quota of {machine.cpu_quota:g} is less than the {cores} visible cores, so "
-            f"others may run on the pinned CPUs {format_ids(plan.ranks[0].cpus)} too. Give the "
-            f"container a cpuset of its own or, on a busy host, set {names.THREADS_BIND}=nobind."
-        )
-
-
 def _memory(machine: Machine, plan: Plan) -> Iterator[str]:
     rank = plan.ranks[0]
     homes = {cpu: {node.id for node in machine.nodes_of(cpu)} for cpu in rank.cpus}
-    if far := [cpu for cpu, nodes in homes.items() if nodes.isdisjoint(rank.memory_nodes)]:
+    if machine.policy and len(machine.allowed_nodes.union(*homes.values())) > 1:
+        yield (
+            f"The inherited memory policy ({machine.policy.kind}, node(s) "
+            f"{format_ids(machine.policy.nodes)}) is obeyed, so threads do not find their weights "
+            "on their own node. For full bandwidth, start without it."
+        )
+    elif far := [cpu for cpu, nodes in homes.items() if nodes.isdisjoint(rank.memory_nodes)]:
         yield (
             f"CPUs {format_ids(far)} have no memory on their own node that this process may use, "
             "so they read from the nearest one. For full bandwidth, fit or allow memory there."

@@ -1,5 +1,6 @@
 """A description of one machine, as this process may use it. Plain data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +13,8 @@ class Core:
 
     cpus: tuple[int, ...]
     speed: float = 1.0
+    last_cache: int = 0
+    """The first CPU of those that share its L3."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Policy:
+    """An inherited memory policy that puts pages on these nodes, whichever thread touches them."""
+
+    kind: Literal["interleave", "preferred"]
+    nodes: frozenset[int]
+
+
+@dataclass(frozen=True)
 class Machine:
     """`cores` and `nodes` cover all that is online; the rest says what this process may use."""
 
@@ -53,10 +64,15 @@ class Machine:
     memory: Memory | None = None
     cgroup_memory: Memory | None = None
     cpu_quota: float | None = None
+    policy: Policy | None = None
 
     @property
     def cpus(self) -> tuple[int, ...]:
         return tuple(sorted(cpu for core in self.cores for cpu in core.cpus))
+
+    def cores_with(self, cpus: Iterable[int]) -> list[Core]:
+        wanted = frozenset(cpus)
+        return [core for core in self.cores if not wanted.isdisjoint(core.cpus)]
 
     def nodes_of(self, cpu: int) -> tuple[Node, ...]:
         """The nodes that list a CPU. One that no node lists is equally near to all with CPUs."""

@@ -1,6 +1,7 @@
 """The OpenMP runtime, and the variables that size the other thread pools in a worker."""
 
 import ctypes
+import importlib
 import os
 from importlib import metadata
 from pathlib import Path
@@ -38,18 +39,23 @@ def intel_runtime() -> Path | None:
     return next((Path(f.locate()).resolve() for f in files if f.name == "libiomp5.so"), None)
 
 
-def reclaim_cpus(settings: Settings) -> None:
-    """Give the calling thread back the CPUs of all OpenMP places.
+def settle() -> Settings:
+    """The settings as OpenMP has understood them. The calling thread gets all its places' CPUs.
 
     Under OMP_PROC_BIND and its like, importing torch pins the main thread to the first place.
     Detection would then see one CPU, and so would every process that is started from here.
     """
-    if settings.openmp_binds and (places := _places()):
+    settings = names.read_settings()
+    if not settings.openmp_binds:
+        return settings
+    importlib.import_module("torch")  # It starts the runtime.
+    if places := _places():
         os.sched_setaffinity(0, frozenset().union(*places))
+    return names.read_settings(understood=bool(places))
 
 
 def return_to_first_place(settings: Settings) -> None:
-    """Undo `reclaim_cpus` in a worker, whose main thread leads the team."""
+    """Undo `settle` in a worker, whose main thread leads the team."""
     if settings.openmp_binds and (places := _places()):
         os.sched_setaffinity(0, places[0])
 

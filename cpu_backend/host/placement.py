@@ -12,7 +12,7 @@ from cpu_backend.host.memory import nearest_memory, share_memory, spill
 from cpu_backend.host.openmp import thread_environment
 from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
-from cpu_backend.host.shares import Share, divide
+from cpu_backend.host.shares import RESERVE_FROM, Share, divide
 
 
 def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Plan:
@@ -30,7 +30,9 @@ def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Pl
         shares = divide(machine, _cpus_near(machine, visible), ranks, settings, visible)
 
     homes = [nearest_memory(machine, (c.cpus[0] for c in s.cores), usable) for s in shares]
-    if ranks == 1 and visible:
+    if machine.policy and (named := machine.policy.nodes & usable):
+        homes = [named] * ranks
+    elif ranks == 1 and visible:
         homes = [homes[0] | usable.intersection(visible)]
     nodes = spill(machine, homes, usable, need)
     budgets = share_memory(machine, nodes, settings.replica_memory)
@@ -44,6 +46,9 @@ def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Pl
         )
         for share, own, budget in zip(shares, nodes, budgets, strict=True)
     )
+    roams = settings.pin and not lists and _is_one_tenant_of_several(machine)
+    if roams:
+        plans = tuple(_free_within_nodes(machine, rank) for rank in plans)
     warnings = list(_warnings(machine, shares, settings))
     if far := {n for home, own in zip(homes, nodes, strict=True) for n in own - home}:
         warnings.append(
@@ -53,7 +58,7 @@ def place(machine: Machine, ranks: int, settings: Settings, need: int = 0) -> Pl
     return Plan(
         ranks=plans,
         reserved_cpus=tuple(sorted(cpu for share in shares for cpu in share.reserved)),
-        pin=settings.pin,
+        pin=settings.pin and not roams,
         warnings=tuple(warnings),
     )
 
@@ -66,6 +71,25 @@ def divide_for_overlap(rank: RankPlan, cores: int) -> RankPlan:
             f"{len(rank.cpus)}. Give communication at most {len(rank.cpus) - 1}, or unset it."
         )
     return replace(rank, cpus=rank.cpus[:-cores], helper_cpus=rank.cpus[-cores:]) if cores else rank
+
+
+def share_with_neighbours(rank: RankPlan, place: int, servers: int) -> RankPlan:
+    """One of several busy servers' part of the rank, with its share of the cores of every node."""
+    if servers > len(rank.cpus):  # The kernel gives their single threads turns.
+        return replace(rank, cpus=rank.cpus[:1], ranges={rank.cpus[0]: rank.cpus})
+    return replace(rank, cpus=rank.cpus[place::servers])
+
+
+def _is_one_tenant_of_several(machine: Machine) -> bool:
+    """Whether the quota leaves room for another container like this, which would plan alike."""
+    cores = len(machine.cores_with(machine.allowed_cpus))
+    return machine.cpu_quota is not None and 2 * max(int(machine.cpu_quota), 1) <= cores
+
+
+def _free_within_nodes(machine: Machine, rank: RankPlan) -> RankPlan:
+    home = {cpu: machine.nodes_of(cpu)[0].id for cpu in sorted(machine.allowed_cpus)}
+    ranges = {cpu: tuple(c for c in home if home[c] == home[cpu]) for cpu in rank.cpus}
+    return replace(rank, ranges=ranges, helper_cpus=tuple(sorted(set().union(*ranges.values()))))
 
 
 def _cpus_near(machine: Machine, visible: tuple[int, ...]) -> frozenset[int]:
@@ -83,8 +107,9 @@ def _cpus_near(machine: Machine, visible: tuple[int, ...]) -> frozenset[int]:
 
 
 def _in_team_order(machine: Machine, share: Share) -> tuple[int, ...]:
-    speed = {cpu: core.speed for core in share.cores for cpu in core.cpus}
-    return tuple(sorted(share.cpus, key=lambda c: (machine.nodes_of(c)[0].id, -speed[c], c)))
+    """Threads that share a node, or a cache, are neighbours."""
+    order = {cpu: (core.last_cache, -core.speed) for core in share.cores for cpu in core.cpus}
+    return tuple(sorted(share.cpus, key=lambda c: (machine.nodes_of(c)[0].id, order[c], c)))
 
 
 def _helper_cpus(share: Share) -> tuple[int, ...]:
@@ -100,8 +125,15 @@ def _warnings(machine: Machine, shares: list[Share], settings: Settings) -> Iter
             "will pause them many times a second. Raise the quota, or use fewer ranks or threads."
         )
     if settings.cpu_lists is not None:
+        taken = machine.cores_with(cpu for share in shares for cpu in share.cpus)
+        is_full = taken == machine.cores_with(machine.allowed_cpus)
+        if is_full and len(taken) >= RESERVE_FROM * len(shares):
+            yield (
+                f"{names.THREADS_BIND} takes every core, so the scheduler and the API server have "
+                "none, and the whole team waits whenever they run. Leave one core out of the list."
+            )
         return
-    if settings.openmp_binds and len(shares) > 1:
+    if settings.openmp_places and len(shares) > 1:
         yield (
             "OpenMP's affinity variables put the threads of every rank on the same CPUs. Unset "
             f"them, or give each rank its own list in {names.THREADS_BIND}."

@@ -21,6 +21,7 @@ RESERVED_CPUS = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
 REPLICA_MEMORY = "CPU_BACKEND_REPLICA_MEMORY"
 OVERLAP_CORES = "CPU_BACKEND_OVERLAP_CORES"
+SHARE_CORES = "CPU_BACKEND_SHARE_CORES"
 OMP_THREADS = "OMP_NUM_THREADS"
 OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
 OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
@@ -34,7 +35,8 @@ COMPILER = "CXX"
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 _LEAST_DEFAULT_CACHE_SIZE, _DEFAULT_SHARE_OF_DISK = 50 << 30, 0.25
-_OPENMP_PLACES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_PLACES = re.compile(r"(threads|cores|ll_caches|numa_domains|sockets)\s*(\(.*\))?|[{!0-9].*")
 _SWITCH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -55,7 +57,9 @@ class Settings:
     threads: int | None = None
     thread_limit: int | None = None
     pin: bool = True
-    openmp_binds: bool = False
+    shares_cores: bool = True
+    openmp_binds: bool = False  # It has been asked to pin its threads, our main one included.
+    openmp_places: bool = False  # The user has also said where, so that we do not.
     intel_openmp: bool = False
     spins_when_idle: bool = False
     # Lists of ids stay text: only placement knows the allowed set that a refusal must name.
@@ -66,12 +70,7 @@ class Settings:
 
 def activation(environ: Mapping[str, str] = os.environ) -> bool | None:
     """Whether CPU_BACKEND forces the plugin on or off; None leaves it to detection."""
-    value = _automatic_or(environ, ACTIVATION)
-    if value is not None and value not in _SWITCH:
-        raise Refusal(
-            f"{ACTIVATION}={environ[ACTIVATION]!r} is neither on nor off. Use 1 or 0, or unset it."
-        )
-    return None if value is None else _SWITCH[value]
+    return _switch(environ, ACTIVATION)
 
 
 def requested_isa(environ: Mapping[str, str] = os.environ) -> str | None:
@@ -134,13 +133,20 @@ def launched_on_one_host(environ: Mapping[str, str] = os.environ) -> bool:
     return here == everywhere
 
 
-def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    """Parse the placement and memory variables. Raises Refusal on a value with no meaning."""
+def read_settings(environ: Mapping[str, str] = os.environ, understood: bool = True) -> Settings:
+    """Parse the placement and memory variables. Raises Refusal on a value with no meaning.
+
+    `understood` is false if OpenMP has found no places in its own variables.
+    """
     binding = _automatic_or(environ, THREADS_BIND)
     unbound = binding in ("nobind", "all")
     nodes = _automatic_or(environ, MEMORY_NODES)
     intel = re.search(r"lib(iomp5|omp)\b", environ.get(PRELOAD, "")) is not None
-    openmp_binds = _openmp_binds(environ, intel)
+    kmp = _automatic_or(environ, "KMP_AFFINITY") or ""
+    by_kmp = intel and re.search(r"compact|scatter|balanced|explicit", kmp) is not None
+    forbidden = _automatic_or(environ, "OMP_PROC_BIND") == "false"
+    asked = understood and not forbidden and any(_automatic_or(environ, n) for n in _OPENMP_BINDING)
+    places = by_kmp or (asked and _names_places(environ))
     return Settings(
         kv_cache_bytes=_size(environ, KV_CACHE_SPACE),
         replica_memory=_size(environ, REPLICA_MEMORY),
@@ -148,8 +154,10 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         overlap_cores=_count(environ, OVERLAP_CORES, "cores of each rank for communication") or 0,
         threads=_threads(environ),
         thread_limit=_count(environ, OMP_THREAD_LIMIT, "threads for each rank") or None,
-        pin=not unbound and (binding is not None or not _openmp_decides(environ, openmp_binds)),
-        openmp_binds=openmp_binds,
+        pin=not unbound and (binding is not None or not (places or forbidden)),
+        shares_cores=_switch(environ, SHARE_CORES) is not False,
+        openmp_binds=by_kmp or asked,
+        openmp_places=places,
         intel_openmp=intel,
         spins_when_idle=_automatic_or(environ, OMP_WAIT_POLICY) == "active",
         cpu_lists=None if unbound else binding,
@@ -163,6 +171,13 @@ def _automatic_or(environ: Mapping[str, str], name: str) -> str | None:
     text = unicodedata.normalize("NFKC", environ.get(name, "")).translate(_NOISE)
     value = text.strip().lower()
     return None if value in ("", "auto") else value
+
+
+def _switch(environ: Mapping[str, str], name: str) -> bool | None:
+    value = _automatic_or(environ, name)
+    if value is not None and value not in _SWITCH:
+        raise Refusal(f"{name}={environ[name]!r} is neither on nor off. Use 1 or 0, or unset it.")
+    return None if value is None else _SWITCH[value]
 
 
 def _size(environ: Mapping[str, str], name: str) -> int | None:
@@ -201,15 +216,7 @@ def _threads(environ: Mapping[str, str]) -> int | None:
     return None if by_torchrun and threads == 1 else threads
 
 
-def _openmp_binds(environ: Mapping[str, str], intel: bool) -> bool:
-    """Whether the user has told the OpenMP runtime to pin its own threads."""
-    kmp = _automatic_or(environ, "KMP_AFFINITY") or ""
-    if intel and re.search(r"compact|scatter|balanced|explicit", kmp):
-        return True
-    if _automatic_or(environ, "OMP_PROC_BIND") == "false":
-        return False
-    return any(_automatic_or(environ, name) for name in _OPENMP_PLACES)
-
-
-def _openmp_decides(environ: Mapping[str, str], binds: bool) -> bool:
-    return binds or _automatic_or(environ, "OMP_PROC_BIND") == "false"
+def _names_places(environ: Mapping[str, str]) -> bool:
+    """Without any, libgomp takes the hardware threads in order, and so puts two on a core."""
+    places = environ.get("OMP_PLACES", "").strip().lower()
+    return bool(_PLACES.fullmatch(places) or _automatic_or(environ, "GOMP_CPU_AFFINITY"))

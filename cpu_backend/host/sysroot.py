@@ -53,6 +53,12 @@ class Sysroot:
         matches = (re.fullmatch(rf"{prefix}([0-9]+)", name) for name in names)
         return sorted(int(match[1]) for match in matches if match)
 
+    def folders(self, directory: str) -> list[str]:
+        try:
+            return sorted(each.name for each in self._resolve(directory).iterdir() if each.is_dir())
+        except (OSError, ValueError):
+            return []
+
     def is_dir(self, name: str) -> bool:
         try:
             return self._resolve(name).is_dir()

@@ -26,7 +26,8 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "cb_program_new": (_POINTER, [_POINTER, _POINTER, _INT64]),
     "cb_program_run": (_TEXT, [_POINTER, _INT64, _POINTER]),
     "cb_program_free": (None, [_POINTER]),
-    "cb_team_configure": (None, [_POINTER, _INT]),
+    "cb_team_configure": (None, [_POINTER, _INT, _INT]),
+    "cb_team_phases": (_TEXT, []),
     "cb_team_thread_ids": (_INT, [_POINTER, _INT]),
     "cb_team_release": (None, []),
 }
@@ -101,7 +102,8 @@ def kernel(name: str) -> Kernel:
 def check(failure: bytes | None) -> None:
     """Raises what a native call returned, if anything."""
     if failure is not None:
-        raise ValueError(failure.decode())
+        kind = MemoryError if failure.startswith(b"out of memory") else ValueError
+        raise kind(failure.decode())
 
 
 @cache

@@ -30,6 +30,14 @@ def route(
     return weights, ids
 
 
+@torch_op("clamped_gate")
+def clamped_gate(x: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
+    """gpt-oss's activation, of x [rows, chosen, width] in which gate and up values take turns."""
+    out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    native.launch(Op("clamped_gate", (out, with_unit_stride(x)), (), (alpha, limit)))
+    return out
+
+
 @torch_op("mix")
 def mix(results: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """The sum of results [rows, chosen, width], by float32 weights [rows, chosen]."""

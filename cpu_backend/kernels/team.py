@@ -2,6 +2,9 @@
 
 import ctypes
 from collections.abc import Sequence
+from enum import IntEnum
+from itertools import chain
+from typing import NamedTuple
 
 from cpu_backend.kernels import library
 
@@ -9,14 +12,46 @@ _MOST_THREADS = 8192
 _nodes = 1
 
 
-def configure(thread_nodes: Sequence[int]) -> None:
-    """Sets the team's size and each thread's NUMA node. A node's threads should be adjacent."""
+class Threads(IntEnum):
+    """Virtual threads take turns on the caller's core: see csrc/runtime/virtual_threads.h."""
+
+    REAL = 0
+    VIRTUAL_BY_WALL_CLOCK = 1
+    VIRTUAL_BY_CPU_TIME = 2
+
+
+class Phase(NamedTuple):
+    """What virtual threads did from one barrier to the next."""
+
+    name: str
+    on_one_thread: int
+    work_nanoseconds: int
+    longest_nanoseconds: int
+    first_bytes: int
+    repeated_bytes: int
+    activation_bytes: int
+
+
+def configure(
+    nodes: Sequence[int], caches: Sequence[int] = (), threads: Threads = Threads.REAL
+) -> None:
+    """Sets each thread's NUMA node and L3. Threads that share either should be adjacent."""
     global _nodes
-    if not 0 < len(thread_nodes) <= _MOST_THREADS:
-        raise ValueError(f"a team has 1 to {_MOST_THREADS} threads, not {len(thread_nodes)}")
-    nodes = (ctypes.c_int * len(thread_nodes))(*thread_nodes)
-    library.runtime().cb_team_configure(nodes, len(nodes))
-    _nodes = len(set(thread_nodes))
+    if not 0 < len(nodes) <= _MOST_THREADS:
+        raise ValueError(f"a team has 1 to {_MOST_THREADS} threads, not {len(nodes)}")
+    places = (ctypes.c_int * (2 * len(nodes)))(*chain(*zip(nodes, caches or nodes, strict=True)))
+    library.runtime().cb_team_configure(places, len(nodes), threads)
+    _nodes = len(set(nodes))
+
+
+def take_phases() -> list[Phase]:
+    """Those since the last call."""
+    rows = map(str.split, library.runtime().cb_team_phases().decode().splitlines())
+    return [Phase(name, *map(int, numbers)) for name, *numbers in rows]
+
+
+def node_count() -> int:
+    return _nodes
 
 
 def spans_nodes() -> bool:

@@ -7,12 +7,11 @@ import psutil
 import torch
 
 from cpu_backend.errors import Refusal
-from cpu_backend.host import kv_cache
+from cpu_backend.host import kv_cache, openmp
 from cpu_backend.host.kv_cache import Demand
 from cpu_backend.host.machine import Machine
 from cpu_backend.host.placement import place
 from cpu_backend.host.plan import Plan
-from cpu_backend.host.settings import read_settings
 from cpu_backend.kernels import roofline, team
 from cpu_backend.plugin import command
 
@@ -47,7 +46,7 @@ def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool
         with resources.planning_for(machine):
             arguments = EngineArgs(model, **command.engine_options(flags))
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    needs, settings = MemoryPlan.read(config), read_settings()
+    needs, settings = MemoryPlan.read(config), openmp.settle()
     ranks = resources.local_ranks(config.parallel_config)
     processes = psutil.Process().memory_info().rss // ranks + _SECOND_PROCESS_BYTES
     demand = replace(needs.demand, working=needs.demand.working + processes)

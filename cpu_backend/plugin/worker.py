@@ -130,6 +130,13 @@ class CPUWorker(Worker):
 
     @_others_wait_for
     def execute_model(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
+        self.resources.begin_step()
+        try:
+            return self._execute(scheduled)
+        finally:
+            self.resources.end_step()
+
+    def _execute(self, scheduled: SchedulerOutput) -> ModelRunnerOutput | None:
         if self._sleeper.cache_is_empty and scheduled.total_num_scheduled_tokens:
             self._sleeper.before_first_step()
         alone = self._steps_alone()

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import ClassVar
@@ -19,7 +19,8 @@ from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.kv_cache import CacheRequest
 from cpu_backend.host.machine import Machine, Memory
-from cpu_backend.host.placement import divide_for_overlap, place
+from cpu_backend.host.neighbours import Neighbours
+from cpu_backend.host.placement import divide_for_overlap, place, share_with_neighbours
 from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.units import format_bytes
@@ -101,13 +102,16 @@ class RankResources:
             self._settings = replace(self._settings, thread_limit=limit)
         self._plan = _fitting_plan(config, self._machine, self._settings, noted.local_ranks or 1)
         self._rank = self._plan.ranks[self._index]
+        self._in_use = self._rank  # Or a part of it, while a neighbour is busy.
+        self._neighbours: Neighbours | None = None
+        self._turn = (0, 1)
         self._private_before = _private_bytes()
         self._binding = binding.Binding(self._rank)
         RankResources.bound = self
         # numexpr reads this on import, which model code may be the first to ask for.
         os.environ.setdefault(names.NUMEXPR_CEILING, self._rank.env[names.NUMEXPR_CEILING])
         warnings = list(self._plan.warnings) if self._index == 0 else []
-        if self._plan.pin:
+        if self._plan.sets_affinity:
             warnings += filter(None, [self._binding.restrict_memory()])
         for warning in warnings:
             logger.warning_once(warning)
@@ -118,16 +122,17 @@ class RankResources:
         logging.getLogger("vllm.utils.torch_utils").addFilter(_not_about_threads)
         team.release()  # threads from before the memory policy would not follow it
         torch.set_num_threads(len(cpus))
-        team.configure(self._nodes([frozenset([cpu]) for cpu in cpus]))
+        self._configure_team(cpus)
         threads = team.thread_ids()
-        if self._plan.pin:
+        if self._plan.sets_affinity:
             self._binding.pin(threads)
         else:
             openmp.return_to_first_place(self._settings)
         masks = binding.landed(threads)
-        if masks != [{cpu} for cpu in cpus]:
-            team.configure(self._nodes(masks))
-            if self._plan.pin or len(frozenset().union(*masks)) < len(cpus):
+        if masks != [set(self._rank.cpus_of_thread(cpu)) for cpu in cpus]:
+            self._configure_team([min(mask) for mask in masks])
+            reached = self._machine.cores_with(frozenset().union(*masks))
+            if self._plan.sets_affinity or len(reached) < len(self._machine.cores_with(cpus)):
                 logger.warning(
                     "The threads should be on CPUs %s, one each, but are on %s. Check the "
                     "OMP_*, KMP_* and GOMP_* variables, and whether a sandbox forbids pinning.",
@@ -143,13 +148,30 @@ class RankResources:
             format_ids(self._rank.memory_nodes),
             openmp.active_runtime(),
         )
+        settings = self._settings
+        is_fixed = settings.cpu_lists or settings.overlap_cores or not settings.shares_cores
+        if self._plan.pin and not is_fixed:
+            with suppress(OSError):  # A sandbox shows no neighbours.
+                self._neighbours = Neighbours(cpus[0])
+                self._neighbours.begin_work()
+                self._neighbours.end_work()
+
+    def begin_step(self) -> None:
+        """Divide the cores with any other servers that are busy on them."""
+        if self._neighbours and (turn := self._neighbours.begin_work()) != self._turn:
+            self._turn, self._in_use = turn, share_with_neighbours(self._rank, *turn)
+            self._resize_team(self._in_use)
+
+    def end_step(self) -> None:
+        if self._neighbours:
+            self._neighbours.end_work()
 
     def restore_threads(self) -> None:
         """Undo resets of the thread count, and place new threads. Costs microseconds if none."""
-        if torch.get_num_threads() != len(self._rank.cpus):
-            torch.set_num_threads(len(self._rank.cpus))
+        if torch.get_num_threads() != len(self._in_use.cpus):
+            torch.set_num_threads(len(self._in_use.cpus))
         if self._binding.is_stale():
-            self._binding.pin(team.thread_ids())
+            self._binding.pin(team.thread_ids(), self._in_use)
 
     @contextmanager
     def divided_cores(self) -> Iterator[None]:
@@ -166,8 +188,8 @@ class RankResources:
 
     def _resize_team(self, rank: RankPlan) -> None:
         torch.set_num_threads(len(rank.cpus))
-        team.configure(self._nodes([frozenset([cpu]) for cpu in rank.cpus]))
-        if self._plan.pin:
+        self._configure_team(rank.cpus)
+        if self._plan.sets_affinity:
             self._binding.pin(team.thread_ids(), rank)
 
     @property
@@ -195,11 +217,18 @@ class RankResources:
     def release(self) -> None:
         """Give the process back its affinity and memory policy."""
         self._binding.undo()
+        if self._neighbours:
+            self._neighbours.close()
+            self._neighbours = None
         if RankResources.bound is self:
             RankResources.bound = None
 
-    def _nodes(self, masks: list[frozenset[int]]) -> list[int]:
-        return [self._machine.nodes_of(min(mask))[0].id for mask in masks]
+    def _configure_team(self, cpus: Sequence[int]) -> None:
+        machine = self._machine
+        caches = {cpu: core.last_cache for core in machine.cores for cpu in core.cpus}
+        # Under an inherited policy, no thread's weights are nearer to it than any others.
+        nodes = [0 if machine.policy else machine.nodes_of(cpu)[0].id for cpu in cpus]
+        team.configure(nodes, [caches[cpu] for cpu in cpus])
 
 
 def _release_bound() -> None:
@@ -217,9 +246,8 @@ def _not_about_threads(record: logging.LogRecord) -> bool:
 
 def _survey() -> tuple[Machine, Settings]:
     """The machine as it is without our own pinning, or OpenMP's, of this thread."""
-    settings = names.read_settings()
     _release_bound()
-    openmp.reclaim_cpus(settings)
+    settings = openmp.settle()
     return _planned.get() or read_machine(), settings
 
 

@@ -162,17 +162,12 @@ def _route(
 def _activation(layer: RoutedExperts) -> Activation:
     name = layer.activation.value
     if name == "swigluoai":
-        settings = (layer.swiglu_alpha or 1.702, layer.swiglu_limit or 7.0)
-        return partial(_interleaved_swiglu, *settings)
+        alpha, limit = layer.swiglu_alpha or 1.702, layer.swiglu_limit or 7.0
+        return partial(moe.clamped_gate, alpha=alpha, limit=limit)
     kind = name.removesuffix("_no_mul")
     if kind not in pointwise.ACTIVATIONS or layer.swiglu_limit or layer.swiglu_alpha:
         raise _refusal(f"the activation {name}" + " with a limit" * bool(layer.swiglu_limit))
     return partial(pointwise.gated_activation if kind == name else pointwise.activation, kind=kind)
-
-
-def _interleaved_swiglu(alpha: float, limit: float, x: torch.Tensor) -> torch.Tensor:
-    gate, up = x[..., ::2].clamp(max=limit), x[..., 1::2].clamp(-limit, limit)
-    return gate * torch.sigmoid(gate * alpha) * (up + 1)
 
 
 def _refusal(what: str) -> Refusal:
