@@ -78,10 +78,10 @@ def allocate(segments: Sequence[Segment], shape: Sequence[int]) -> PackedWeight:
     """Room for a matrix, or a stack of them."""
     sizes = [_sizes(native.variant(), form.word, n, shape[-1])[0] for form, n in segments]
     if len(shape) == 3:
-        total = shape[0] * sum(map(_aligned, sizes))
+        data = _slabs.take(shape[0] * sum(map(_aligned, sizes)), shape[0] * len(sizes))
     else:
-        total = sum(map(_aligned, sizes[:-1])) + sizes[-1]
-    return PackedWeight.of(_slabs.take(total), segments, shape)
+        data = _slabs.take(sum(map(_aligned, sizes[:-1])) + sizes[-1], len(sizes))
+    return PackedWeight.of(data, segments, shape)
 
 
 def pack(weight: torch.Tensor, bits: int | None = None) -> PackedWeight:

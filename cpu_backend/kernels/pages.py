@@ -5,26 +5,53 @@ import ctypes
 import mmap
 import weakref
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 
 import torch
 
-from cpu_backend.kernels import team
+from cpu_backend.kernels import native, team
+from cpu_backend.kernels.native import Op
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
+# One byte of a larger huge page, as ARM has with 64 KiB pages, would commit too much.
+_LARGEST_SPARSE_PAGE = 32 << 20
+_LEAST_HUGE_PAGES_IN_A_RUN = 4
 _SLAB = 64 << 20
 _ALIGNMENT = 128
 
 
-def fresh(size: int) -> torch.Tensor:
-    """Zeroed bytes in a mapping of their own. Pages are committed as they are first written."""
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # A huge page lies on one node, which would blur the ownership of all but the largest weights.
-    advice = mmap.MADV_NOHUGEPAGE if team.spans_nodes() else mmap.MADV_HUGEPAGE
+@cache
+def huge_page_size() -> int:
+    """That of an ordinary page, under a kernel without transparent huge pages."""
+    return int(_HUGE_PAGE_SIZE.read_text()) if _HUGE_PAGE_SIZE.exists() else mmap.PAGESIZE
+
+
+def suits_huge_pages(run: int) -> bool:
+    """A huge page is committed whole and on one node, which blurs the ownership of short runs."""
+    if team.spans_nodes() or huge_page_size() > _LARGEST_SPARSE_PAGE:
+        return run >= _LEAST_HUGE_PAGES_IN_A_RUN * huge_page_size()
+    return True
+
+
+def fresh(size: int, run: int = 0) -> torch.Tensor:
+    """Zeroed bytes in a mapping of their own. Pages are committed as they are first written.
+
+    `run` is how many neighbouring bytes the threads of one node are known to fill.
+    """
+    huge = suits_huge_pages(run)
+    page = huge_page_size() if huge else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, size + page, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # A kernel without transparent huge pages.
-        mapping.madvise(advice)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     whole = torch.frombuffer(mapping, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
+    start = -whole.data_ptr() % page
     return whole[start : start + size]
+
+
+def claim(memory: torch.Tensor, ids: Iterable[int]) -> None:
+    """Commits these lines of bytes [planes, lines, width], each node its own part of every line."""
+    native.launch(Op("claim_pages", (memory, torch.tensor(list(ids), dtype=torch.int64))))
 
 
 def release(tensors: Iterable[torch.Tensor]) -> None:
@@ -52,9 +79,9 @@ class Slabs:
         self._slab: weakref.ref[torch.UntypedStorage] | None = None
         self._next = self._end = 0
 
-    def take(self, size: int) -> torch.Tensor:
+    def take(self, size: int, matrices: int = 1) -> torch.Tensor:
         if size > _SLAB // 4 or team.spans_nodes():
-            return fresh(size)
+            return fresh(size, run=size // matrices // team.node_count())
         storage = self._slab() if self._slab else None
         if storage is None or self._next + size > self._end:
             slab = fresh(_SLAB)

@@ -20,11 +20,13 @@ class Layout:
 
 
 def lay_out(graph: Graph) -> Layout:
-    # The ops of a chain overlap in time, so they count as one stage.
+    # Ops that overlap in time count as one stage: a chain, or team ops and their epilogue.
     stages: list[list[int]] = []
+    has_epilogue = False
     for op in graph.ops:
-        if not (isinstance(op, NativeOp) and op.chained):
+        if not (isinstance(op, NativeOp) and (op.chained or (op.is_row_op and has_epilogue))):
             stages.append([])
+            has_epilogue = isinstance(op, NativeOp) and not op.is_row_op
         stages[-1] += (view.buffer for view in op.views())
     stages.append([view.buffer for view in views_in(graph.result)])
     last_use = {buffer: i for i, stage in enumerate(stages) for buffer in stage}

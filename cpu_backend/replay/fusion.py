@@ -8,7 +8,7 @@ the rotary embedding, in whatever ops it is written, with the cache write.
 from dataclasses import replace
 from typing import NamedTuple
 
-from cpu_backend.kernels import library, pointwise
+from cpu_backend.kernels import pointwise
 from cpu_backend.replay.graph import ONE, TOKENS, ZERO, Access, Graph, NativeOp, Op, Size, View
 
 
@@ -17,7 +17,7 @@ def fuse(graph: Graph) -> Graph:
     rows: Size | None = None  # Of the open chain.
     touched: dict[int, list[Access]] = {}
     for op in graph.ops:
-        if not isinstance(op, NativeOp) or not library.kernel(op.name).row_tensors:
+        if not isinstance(op, NativeOp) or not op.is_row_op:
             ops.append(op)
             rows = None
             continue

@@ -66,7 +66,12 @@ class NativeOp:
     tensors: tuple[View | None, ...]
     ints: tuple[Size, ...]
     floats: tuple[float, ...]
-    chained: bool = False  # Runs in one pass with the op before it.
+    # A row op runs in one pass with the op before it, and a product in one phase.
+    chained: bool = False
+
+    @property
+    def is_row_op(self) -> bool:
+        return library.kernel(self.name).row_tensors > 0
 
     def accesses(self) -> Iterator[Access]:
         kernel = library.kernel(self.name)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cpu_backend.replay import fusion, precision, shapes, tracing
+from cpu_backend.replay import fusion, precision, scheduling, shapes, tracing
 from cpu_backend.replay.graph import CustomOps, Unrecordable
 from cpu_backend.replay.program import Program
 
@@ -32,9 +32,9 @@ def record(
         step(counts[0])  # A first call may compute things that later ones reuse.
         traces = [tracing.trace(step, count, custom_ops or CustomOps()) for count in counts]
     graph = shapes.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
-    program = Program(
-        fusion.fuse(precision.widen_temporaries(graph) if widen else graph), max_tokens
-    )
+    if widen:
+        graph = precision.widen_temporaries(graph)
+    program = Program(fusion.fuse(scheduling.gather_products(graph)), max_tokens)
     try:
         program(counts[0])
     except ValueError as error:

@@ -15,15 +15,14 @@ enum { kOut, kQuery, kCache, kBlockTable, kQueryStarts, kSeqLens, kSlopes, kSink
 class KeyParts {
  public:
   // Cross-attention sees all keys, whatever the window.
-  explicit KeyParts(const Op& op) : grows_(op.ints[1] || op.ints[0] == 0) {
-    while (!grows_ && size_ * (kEqualParts - 1) < std::min<int64_t>(op.ints[0], INT32_MAX)) size_ *= 2;
-  }
+  explicit KeyParts(const Op& op)
+      : window_(op.ints[1] || op.ints[0] == 0 ? INT32_MAX : op.ints[0]) {}
 
-  // Of the part that holds `key`. Without a window, the parts past the first kEqualParts double in
-  // size whenever the position doubles, so long contexts have few.
+  // Of the part that holds `key`. The parts past the first kEqualParts double in size whenever the
+  // position doubles, so long contexts have few. They stop growing at the window.
   int64_t size_at(int64_t key) const {
-    int64_t size = size_;
-    while (grows_ && key >= size * kEqualParts) size *= 2;
+    int64_t size = kLeastKeys;
+    while (std::min(key, window_ - 1) >= size * kEqualParts) size *= 2;
     return size;
   }
   // The first key of the next part.
@@ -36,15 +35,12 @@ class KeyParts {
     return parts;
   }
 
-  // The most parts that a tile sees in a sequence of up to `length` keys.
-  int64_t most(int64_t length) const {
-    return grows_ ? count({0, length}) : std::min(kEqualParts + 1, ceil_div(length, size_));
-  }
+  // The most parts that a token sees in a sequence of up to `length` keys.
+  int64_t most(int64_t length) const { return count({0, std::min(length, window_)}) + 1; }
 
  private:
-  static constexpr int64_t kEqualParts = 32;
-  const bool grows_;
-  int64_t size_ = 128;
+  static constexpr int64_t kLeastKeys = 128, kEqualParts = 32;
+  const int64_t window_;
 };
 
 // Every KV head has the same items. The threads get runs of them that cost the same, a head after

@@ -1,33 +1,36 @@
-// Touches some blocks of a KV cache from the threads that attention gives them to. A page that is
-// still uncommitted then lands on their NUMA node. No value changes.
+// Each thread touches its share of some lines: of experts, or of the blocks of a KV cache. A page
+// that is still uncommitted then lands on the NUMA node that will read it. No value changes.
 #include "kernels/lines.h"
 
 namespace cb {
 namespace {
 
-// A head that several nodes share has its blocks dealt among them, in so many lots.
-constexpr int64_t kLots = 16, kSmallestPage = 4096;
+enum { kMemory, kIds };
+
+constexpr int64_t kSmallestPage = 4096;
 
 void check(Op& op) {
-  const Tensor& blocks = op.need(0, "the blocks", kFloats | only(Dtype::u8), 4);
-  op.require(blocks.dense(2), "each page of the cache must be contiguous");
+  op.need_lines(kMemory, "the memory", only(Dtype::u8), 3);
+  op.need_lines(kIds, "ids", kIndices, 1);
 }
 
 void run(const Op& op, Team& team) {
-  const Tensor& blocks = op.tensors[0];
-  const int64_t bytes = blocks.shape[2] * blocks.width() * size_of(blocks.dtype);
-  team.for_each(blocks.shape[1] * kLots, [&](int64_t unit) {
-    const int64_t first = (unit % kLots + kLots - op.ints[0] % kLots) % kLots;
-    for (int64_t block = first; block < blocks.shape[0]; block += kLots) {
-      char* page = blocks.at(block * blocks.stride[0] + unit / kLots * blocks.stride[1]);
-      // A read would only map the shared page of zeros.
-      for (int64_t i = 0; i < bytes; i += kSmallestPage) __atomic_fetch_or(page + i, 0, __ATOMIC_SEQ_CST);
+  const Tensor &memory = op.tensors[kMemory], &ids = op.tensors[kIds];
+  const Range own = Range{0, memory.width()}.share(team.thread(), team.size());
+  for (int64_t i = 0; i < ids.width(); ++i) {
+    if (ids.index(i) < 0 || ids.index(i) >= memory.shape[1])
+      return team.fail("claim_pages: an id lies outside the memory");
+    for (int64_t plane = 0; plane < memory.shape[0]; ++plane) {
+      char* line = memory.row(plane) + ids.index(i) * memory.stride[1];
+      // A page is its first byte's owner's. A read would only map the shared page of zeros.
+      const int64_t first = own.begin + -uintptr_t(line + own.begin) % kSmallestPage;
+      for (int64_t at = first; at < own.end; at += kSmallestPage)
+        __atomic_store_n(line + at, __atomic_load_n(line + at, __ATOMIC_RELAXED), __ATOMIC_RELAXED);
     }
-  });
+  }
 }
 
-// Ints: the number of the first block.
-const Register claim_pages({"claim_pages", 1, 0, check, run, nullptr});
+const Register claim_pages({"claim_pages", 1 << kMemory, 0, check, run, nullptr});
 
 }  // namespace
 }  // namespace cb

@@ -156,10 +156,19 @@ const Test right("attention is right for prefill, decode and both at once", [] {
 });
 
 const Test threads("attention does not depend on the number of threads", [] {
-  const Batch batch({Dtype::bf16, 4, 2, 8, 32, {{1, 1100}, {40, 40}, {1, 520}}});
-  const Array usual = batch.attend();
-  for (int count : {1, 37})
-    with_threads(count, [&] { expect(batch.attend().same_bits(usual), "the bits are the same"); });
+  const Case cases[] = {
+      {Dtype::bf16, 4, 2, 8, 32, {{1, 1100}, {40, 40}, {1, 520}}},
+      {Dtype::bf16, 4, 1, 8, 32, {{4, 4300}}},
+      {Dtype::f16, 2, 1, 8, 32, {{3, 900}}, 500, 0, true},
+  };
+  for (const Case& each : cases) {
+    const Batch batch(each);
+    const Array usual = batch.attend();
+    for (int count : {1, 37, 64}) {
+      describe("case, threads", {&each - cases, count});
+      with_threads(count, [&] { expect(batch.attend().same_bits(usual), "the bits are the same"); });
+    }
+  }
 });
 
 const Test chunks("attention does not depend on how tokens are cut into steps", [] {

@@ -1,5 +1,6 @@
 // The kernels of experts, adapters, recurrent layers and encoders.
 #include <algorithm>
+#include <algorithm>
 #include <cmath>
 
 #include "tests/harness.h"
@@ -20,6 +21,17 @@ const Test routing("routing takes the best experts, and mixing weighs them", [] 
     const double share = 1 / (1 + std::exp(-0.25));
     for (int64_t i = 0; i < kWidth; ++i)
       expect_element(out, i, share * results[i] + (1 - share) * results[kWidth + i], 1e-5);
+  }
+});
+
+const Test gates("the clamped gate is right inside and beyond its limit", [] {
+  for (Dtype type : kFloatTypes) {
+    const Array x = Array::random(type, {2, 3, 2 * 37}, 10), out(type, {2, 3, 37});
+    run(op("clamped_gate", {out, x}, {}, {1.702, 7}));
+    for (int64_t i = 0; i < out.numel(); ++i) {
+      const double gate = std::min(x[2 * i], 7.), up = std::clamp(x[2 * i + 1], -7., 7.);
+      expect_element(out, i, gate / (1 + std::exp(-1.702 * gate)) * (up + 1), 1e-4);
+    }
   }
 });
 

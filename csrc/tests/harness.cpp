@@ -1,4 +1,5 @@
-// native_tests [VARIANT...] tests those variants, or all usable ones; --list only names them.
+// native_tests [--threads N] [VARIANT...] tests those variants, or all usable ones.
+// native_tests --list only names them.
 #include "tests/harness.h"
 
 #include <cmath>
@@ -14,7 +15,7 @@
 namespace cb::test {
 namespace {
 
-constexpr int kUsualThreads = 3;
+int usual_threads = 3;
 
 std::string variant, current_case;
 
@@ -24,16 +25,16 @@ std::map<std::string, void (*)()>& tests() {
 }
 
 void use_threads(int threads) {
-  std::vector<int> nodes(threads);
-  std::fill(nodes.begin() + (threads + 1) / 2, nodes.end(), 1);
-  Team::configure(nodes);
+  std::vector<Place> places;
+  for (int t = 0; t < threads; ++t) places.push_back({t >= (threads + 1) / 2, t / 6});
+  Team::configure(places);
 }
 
 bool passes() {
   size_t passed = 0;
   for (const auto& [name, body] : tests()) {
     current_case.clear();
-    use_threads(kUsualThreads);
+    use_threads(usual_threads);
     reseed();
     try {
       body();
@@ -68,7 +69,7 @@ void run(std::vector<Op> ops) { Program(std::move(ops)).run(0); }
 void with_threads(int threads, const std::function<void()>& body) {
   use_threads(threads);
   body();
-  use_threads(kUsualThreads);
+  use_threads(usual_threads);
 }
 
 void describe(const std::string& label, const std::vector<int64_t>& numbers) {
@@ -112,6 +113,10 @@ int main(int count, char** arguments) {
     std::string line;
     for (const std::string& name : cb::usable_variants()) line += (line.empty() ? "" : " ") + name;
     return std::puts(line.c_str()) < 0;
+  }
+  if (names.size() >= 2 && names[0] == "--threads") {
+    cb::test::usual_threads = std::stoi(names[1]);
+    names.erase(names.begin(), names.begin() + 2);
   }
   if (names.empty()) names = cb::usable_variants();
   bool passed = !names.empty();

@@ -21,7 +21,7 @@ const std::string& variant_under_test();
 Op op(const std::string& kernel, const std::vector<Tensor>& tensors,
       const std::vector<int64_t>& ints = {}, const std::vector<double>& floats = {});
 
-// Runs ops on three threads, or as many as `with_threads` says.
+// Runs ops on three threads, or as many as --threads or `with_threads` says.
 void run(std::vector<Op> ops);
 inline void run(const Op& one) { run(std::vector<Op>{one}); }
 

@@ -91,5 +91,26 @@ const Test draws("tokens are drawn as often as their chances say", [] {
   }
 });
 
+const Test slices("a long row gives the same token on any number of threads", [] {
+  const Array logits = Array::random(Dtype::f32, {1, 50021}, 4), first = Array::of(Dtype::i32, {0});
+  const Settings cases[] = {
+      {0, 1, 0, 0}, {1, 1, 0, 0}, {2, 1, 0, 30}, {2, 0.6, 0, 0}, {2, 1, 0.4, 0}};
+  for (const Settings& each : cases) {
+    Array shapes(Dtype::f32, {1, 3}), integers(Dtype::i64, {1, 2});
+    shapes.set(0, each.temperature), shapes.set(1, each.top_p), shapes.set(2, each.min_p);
+    integers.set(0, each.top_k), integers.set(1, 7);
+    const auto draw_on = [&](int count) {
+      const Array token(Dtype::i32, {1});
+      with_threads(count, [&] {
+        run(op("draw_tokens", {logits, token, first, first, shapes, integers}));
+      });
+      return token[0];
+    };
+    describe("case", {&each - cases});
+    const double wanted = draw_on(1);
+    expect(wanted >= 0 && draw_on(5) == wanted && draw_on(64) == wanted, "the token is the same");
+  }
+});
+
 }  // namespace
 }  // namespace cb::test
