@@ -53,8 +53,8 @@ std::vector<Part> parts_of(const Op& op) {
     size *= 2;
   std::vector<Part> parts;
   for (int64_t begin = 0; begin < length && first.shape[0]; begin += size) {
-    Part& part = parts.emplace_back(whole);
-    (by_rows ? part.rows : part.places) = {begin, std::min(length, begin + size)};
+    const Range range{begin, std::min(length, begin + size)};
+    parts.push_back(by_rows ? Part{range, whole.places} : Part{whole.rows, range});
   }
   return parts;
 }

@@ -29,7 +29,7 @@ const Test collectives("two ranks sum, gather and pass on more than fits a slot"
         op("gather_ranks", {wholes[rank], sums[rank], segment}, {rank, 2}),
         op(rank ? "receive" : "send", {rank ? received : message, segment}, {rank, 2, 1 - rank})});
   }
-  std::thread second([&] { programs[1].run(0, nullptr, true); });
+  std::thread second([&] { programs[1].run(0, Program::Threads::kCallerAlone); });
   programs[0].run(0);
   second.join();
   expect(received.same_bits(message), "the message is whole");
