@@ -11,6 +11,7 @@ from benchmarks import (
     chart,
     checkpoints,
     contest,
+    cores,
     embedding,
     experts,
     gguf_files,
@@ -57,6 +58,7 @@ MEASUREMENTS = {
     "speculation": (speculation, speculation.render, ["16-bit"]),
     "soak": (soak, soak.render, ["8-bit"]),
     "scaling": (scaling, scaling.render, ["8-bit"]),
+    "cores": (cores, cores.render, ["4-bit"]),
     "latency": (latency, latency.render, ["4-bit"]),
 }
 
@@ -129,6 +131,7 @@ def main() -> None:
         if options.json:
             options.json.write_text(json.dumps(report, indent=1) + "\n")
         print(render(report))
+        sys.exit(int(report.get("failed", False)))
     except (BenchmarkError, Refusal, OSError) as error:
         sys.exit(str(error))
 

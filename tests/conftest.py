@@ -14,6 +14,8 @@ from tests.engine.servers import Server, server
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 # Two test processes share the cores, so their engines must not spin. Servers keep the default.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# Nor must one engine's threads depend on what the other process happens to be doing.
+os.environ["CPU_BACKEND_SHARE_CORES"] = "0"
 
 
 def pytest_configure(config: pytest.Config) -> None:

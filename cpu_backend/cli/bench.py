@@ -5,9 +5,11 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from statistics import median
 from typing import Any
 
+from cpu_backend.cli import doctor
 from cpu_backend.cli.bench_table import share, spread, table
 from cpu_backend.plugin import benchmark
 from cpu_backend.plugin.benchmark import Engine, Phase, Workload
@@ -25,22 +27,42 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def thread_counts(text: str) -> list[int]:
+    return sorted({positive(word.strip()) for word in text.strip(", ").split(",")})
+
+
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="cpu-backend bench",
-        usage="%(prog)s MODEL [--json] [--rounds N] [vLLM flags]",
+        usage="%(prog)s MODEL [--json] [--rounds N] [--threads N,N,...] [vLLM flags]",
         description="Measure prefill, decode and batch speed, and show where the time goes.",
         epilog="Other flags go to vLLM, for example --quantization cpu_int4.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--rounds", type=positive, default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--threads",
+        type=thread_counts,
+        default=[],
+        metavar="N,N,...",
+        help="measure again with so many threads in each rank",
+    )
     options, rest = parser.parse_known_args(argv)
     if not rest or rest[0].startswith("-"):
         parser.error("name the model first: a Hugging Face name or a folder")
     model, *flags = rest
+    machine = doctor.describe()  # An engine would narrow this thread's CPUs.
+    if options.threads and options.threads[-1] > (cpus := len(machine["allowed_cpus"])):
+        parser.error(f"--threads asks for {options.threads[-1]}, but only {cpus} CPUs are allowed")
+    versions = {name: version(name) for name in ("cpu-backend", "vllm", "torch")}
+    report = {"model": model, "flags": flags, "machine": machine, "versions": versions}
     with benchmark.open_engine(model, flags) as engine:
-        report = {"model": model, "flags": flags} | measure(engine, options.rounds)
+        report |= measure(engine, options.rounds)
+        report["sweep"] = [
+            {"threads": engine.use_threads(count)} | measure(engine, options.rounds)
+            for count in options.threads
+        ]
     print(json.dumps(report, indent=2) if options.json else render(report))
     return 0
 
@@ -86,14 +108,24 @@ def render(report: dict[str, Any]) -> str:
     ops = sorted(set().union(*profiles), key=lambda op: (-_mean_share(op, profiles), op))
     breakdown = [[op, *(f"{_mean_share(op, [one]):.1%}" for one in profiles)] for op in ops]
     title = " ".join([report["model"], *report["flags"]])
-    sections = (
+    sections = [
         f"{title}: {report['weights']['held_bytes'] / 1e9:.2f} GB of weights\n"
         f"This machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s "
         "in float32; integer kernels can exceed that.",
         table(["", "streams x (prompt + steps)", "tokens/s", "GB/s", "GFLOP/s"], speeds),
         table(["share of time", *cases], breakdown),
         '"other" is the Python around the ops: scheduling, filling the batch and detokenizing.',
-    )
+    ]
+    if report["sweep"]:
+        sweep = [
+            [
+                str(run["threads"]),
+                *(spread(case["samples"]) for case in run["cases"].values()),
+                f"{run['limits']['read_bandwidth'] / 1e9:.1f}",
+            ]
+            for run in report["sweep"]
+        ]
+        sections.append(table(["tokens/s by threads", *cases, "GB/s that they can read"], sweep))
     return "\n\n".join(sections)
 
 

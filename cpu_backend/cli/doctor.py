@@ -29,22 +29,29 @@ _SHARED_MEMORY = 664 * 2**20
 
 def main(argv: Sequence[str]) -> int:
     options = report.parser("doctor", __doc__).parse_args(argv)
-    machine = read_machine(options.sysroot)
-    variant = select_variant(machine, settings.requested_isa())
-    problems = diagnose(machine, variant, os.environ)
-    installed = None
-    if options.sysroot is None:
-        installed = read_installed(DIRECTORY, machine)
-        installed.check_requested(settings.requested_isa())
-        problems += [*installed.problems(variant), *_installation_problems()]
-        variant = installed.in_use(variant)
     if options.json:
-        print(json.dumps(_as_json(machine, variant, installed, problems)))
+        print(json.dumps(describe(options.sysroot)))
     else:
-        print("\n".join(_as_text(machine, variant, installed, problems)))
+        print("\n".join(_as_text(*_examine(options.sysroot))))
         if options.sysroot is None and (library := openmp.intel_runtime()):
             print(f"\nOpenMP is {openmp.active_runtime()}. For Intel's, set LD_PRELOAD={library}")
     return 0
+
+
+def describe(sysroot: Path | None = None) -> dict[str, Any]:
+    return _as_json(*_examine(sysroot))
+
+
+def _examine(sysroot: Path | None) -> tuple[Machine, Variant, Installed | None, list[str]]:
+    machine = read_machine(sysroot)
+    variant = select_variant(machine, settings.requested_isa())
+    problems = diagnose(machine, variant, os.environ)
+    if sysroot is not None:
+        return machine, variant, None, problems
+    installed = read_installed(DIRECTORY, machine)
+    installed.check_requested(settings.requested_isa())
+    problems += [*installed.problems(variant), *_installation_problems()]
+    return machine, installed.in_use(variant), installed, problems
 
 
 def _installation_problems() -> Iterator[str]:
@@ -72,6 +79,7 @@ def _as_json(
     }
     return {
         "arch": machine.arch,
+        "cpu": machine.cpu_name,
         "isa": variant.name,
         "dtypes": variant.dtypes,
         "auto_dtype": variant.auto_dtype,
@@ -81,6 +89,7 @@ def _as_json(
         "allowed_cpus": sorted(machine.allowed_cpus),
         "cores": [core.cpus for core in machine.cores],
         "core_speeds": [round(core.speed, 2) for core in machine.cores],
+        "core_caches": [core.last_cache for core in machine.cores],
         "nodes": nodes,
         "allowed_nodes": sorted(machine.allowed_nodes),
         "cpu_quota": machine.cpu_quota,

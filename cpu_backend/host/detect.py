@@ -60,6 +60,7 @@ def read_machine(sysroot: Path | None = None) -> Machine:
         cgroup_memory=limits.memory,
         cpu_quota=limits.cpu_quota,
         policy=policy,
+        cpu_name=next(iter(re.findall(r"^(?:model name|cpu|CPU part)\s*: (.+)", cpuinfo, re.M)), ""),
     )
 
 

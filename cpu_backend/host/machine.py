@@ -65,6 +65,7 @@ class Machine:
     cgroup_memory: Memory | None = None
     cpu_quota: float | None = None
     policy: Policy | None = None
+    cpu_name: str = ""
 
     @property
     def cpus(self) -> tuple[int, ...]:

@@ -80,6 +80,12 @@ def share_with_neighbours(rank: RankPlan, place: int, servers: int) -> RankPlan:
     return replace(rank, cpus=rank.cpus[place::servers])
 
 
+def thinned(rank: RankPlan, threads: int) -> RankPlan:
+    """The rank with at most so many threads, spread evenly over its nodes and caches."""
+    count = min(threads, len(rank.cpus))
+    return replace(rank, cpus=tuple(rank.cpus[i * len(rank.cpus) // count] for i in range(count)))
+
+
 def _is_one_tenant_of_several(machine: Machine) -> bool:
     """Whether the quota leaves room for another container like this, which would plan alike."""
     cores = len(machine.cores_with(machine.allowed_cpus))

@@ -132,6 +132,10 @@ class Engine:
         ranked = dict(sorted(seconds.items(), key=lambda item: -item[1]))
         return ranked | {"other": max(0.0, total - sum(seconds.values()))}
 
+    def use_threads(self, count: int) -> int:
+        """Each rank computes on so many from now on, or on all that it has. Returns the number."""
+        return min(self.llm.collective_rpc("use_threads", args=(count,)))
+
     def weights(self) -> Weights:
         return Weights(**self._total_over_ranks("weight_stats"))
 

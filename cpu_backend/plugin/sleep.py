@@ -52,6 +52,8 @@ class Sleeper:
             return
         storages = {cache.untyped_storage() for cache in self._worker.model_runner.kv_caches}
         pages.release(torch.empty(0, dtype=torch.uint8).set_(each) for each in storages)
+        if cache_pages := self._worker.model_runner.cache_pages:
+            cache_pages.forget()
         if draft_model := self._worker.model_runner.draft_model:
             draft_model.release_cache()
         self._asleep.add(KV_CACHE)

@@ -213,6 +213,9 @@ class CPUWorker(Worker):
         """Bytes/s and FLOP/s that this rank's threads reach at best, measured now."""
         return {"read_bandwidth": roofline.read_bandwidth(), "peak_flops": roofline.peak_flops()}
 
+    def use_threads(self, count: int) -> int:
+        return self.resources.use_threads(count)
+
     def native_share(self) -> float:
         """The share of the ops in this rank's step that our kernels run; 0 if it is eager."""
         return self.model_runner.graph.native_share()

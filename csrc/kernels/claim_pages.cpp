@@ -25,7 +25,7 @@ void run(const Op& op, Team& team) {
       // A page is its first byte's owner's. A read would only map the shared page of zeros.
       const int64_t first = own.begin + -uintptr_t(line + own.begin) % kSmallestPage;
       for (int64_t at = first; at < own.end; at += kSmallestPage)
-        __atomic_store_n(line + at, __atomic_load_n(line + at, __ATOMIC_RELAXED), __ATOMIC_RELAXED);
+        __sync_val_compare_and_swap(line + at, 0, 0);
     }
   }
 }

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ BODY = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)
 def report() -> dict[str, Any]:
     command = [str(Path(sys.executable).with_name("cpu-backend")), "bench", MODEL, "--json"]
     command += ["--rounds", "2", "--quantization", "cpu_int8", "--max-model-len", "256"]
+    command += ["--threads", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -28,6 +30,12 @@ def report() -> dict[str, Any]:
 def test_flags_reach_the_engine(report):
     assert report["cases"]["prefill"]["prompt_tokens"] == 255
     assert 1 < report["weights"]["held_bytes"] / (BODY + HEAD) < 1.2
+
+
+def test_the_machine_and_a_sweep_of_threads_are_recorded(report):
+    assert report["machine"]["allowed_cpus"] == sorted(os.sched_getaffinity(0))
+    [alone] = report["sweep"]
+    assert alone["threads"] == 1 and alone["cases"].keys() == report["cases"].keys()
 
 
 def test_rates_follow_from_the_size_of_the_model(report):
@@ -55,6 +63,8 @@ def test_table_shows_every_case_and_op(report):
         ([], "name the model first"),
         (["--quantization", "cpu_int4"], "name the model first"),
         ([MODEL, "--rounds", "0"], "at least 1"),
+        ([MODEL, "--threads", "1,x"], "'x' is not a whole number"),
+        ([MODEL, "--threads", "1, 99999"], "asks for 99999"),
     ],
 )
 def test_bad_arguments_stop_at_once(argv, message, capsys):

@@ -37,6 +37,16 @@ PODS = {
     "v1 on the host": cgroup1("/docker/abc", "/docker/abc"),
     "v1 in a container": cgroup1("/docker/abc", ""),
     "v1 below a container's root": cgroup1("/docker/abc/job", "/job"),
+    "a namespace with no remount": {
+        "proc/self/mountinfo": "36 27 0:32 /../.. /sys/fs/cgroup rw - cgroup2 none rw",
+        "proc/self/cgroup": "0::/",
+        "proc/self/status": "Pid:\t7\nNSpid:\t7",
+        "sys/fs/cgroup/pods/another/cgroup.procs": "0\n17",
+        "sys/fs/cgroup/pods/another/cpu.max": "100000 100000",
+        "sys/fs/cgroup/pods/ours/cgroup.procs": "1\n7",
+        "sys/fs/cgroup/pods/ours/cpu.max": "765000 100000",
+        "sys/fs/cgroup/pods/memory.max": 150 * GIB,
+    },
     "a mounted subtree": {
         "proc/self/mountinfo": r"36 27 0:32 /pod /my\040groups rw shared:9 - cgroup2 none rw",
         "proc/self/cgroup": "0::/pod/app:1",
@@ -62,6 +72,12 @@ def test_a_pod_with_7_65_of_96_cpus_and_150_of_693_gib(tmp_path, layout):
         cgroup1("/", "", quota=-1, limit=9223372036854771712),
         cgroup1("/", "", quota=-1, limit=9223372036854710272),  # with 64 KiB pages
         cgroup2("/other", **POD) | cgroup2("/mine", cpu_max="max 100000"),
+        {  # Another group's subtree.
+            "proc/self/mountinfo": "36 27 0:32 /other /mnt rw - cgroup2 none rw",
+            "proc/self/cgroup": "0::/mine",
+            "mnt/cpu.max": "765000 100000",
+            "mnt/memory.max": 150 * GIB,
+        },
     ],
 )
 def test_no_limit(tmp_path, files):

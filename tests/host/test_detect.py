@@ -5,6 +5,7 @@ import os
 import psutil
 import pytest
 
+from cpu_backend.cli.main import main
 from cpu_backend.errors import Refusal
 from cpu_backend.host import detect
 from cpu_backend.host.detect import read_machine
@@ -40,6 +41,46 @@ def test_started_under_numactl_or_taskset(tmp_path):
 def test_inherited_memory_policy(tmp_path, policy, nodes):
     maps = {"proc/self/numa_maps": f"55c5dc5f3000 {policy} file=/usr/bin/python mapped=2 N0=2"}
     assert read_machine(write(tmp_path, *TWO_NODES, maps)).allowed_nodes == nodes
+
+
+@pytest.mark.parametrize(
+    ("policy", "kind", "nodes"),
+    [
+        ("prefer:1", "preferred", (1,)),
+        ("prefer (many):1", "preferred", (1,)),
+        ("interleave:0-1", "interleave", (0, 1)),
+        ("weighted interleave:0-1", "interleave", (0, 1)),
+    ],
+)
+def test_the_plan_shows_a_policy_that_places_every_page(tmp_path, capsys, policy, kind, nodes):
+    write(tmp_path, *TWO_NODES, {"proc/self/numa_maps": f"55c5dc5f3000 {policy} anon=2 N0=2"})
+    assert [rank.memory_nodes for rank in plan(read_machine(tmp_path), 2).ranks] == [nodes] * 2
+    assert main(["plan", "--sysroot", str(tmp_path)]) == 0
+    assert f"inherited policy ({kind})" in capsys.readouterr().out
+
+
+def test_threads_that_share_an_l3_are_neighbours(tmp_path):
+    caches = {
+        f"{CPU}/cpu{n}/cache/index3/shared_cpu_list": ("0,2,4,6", "1,3,5,7")[n % 2]
+        for n in range(8)
+    }
+    [rank] = plan(read_machine(write(tmp_path, cpu_files(8), caches))).ranks
+    assert rank.cpus == (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"cpu_atom": "6-13", "cpu_lowpower": "14-15"},  # Arrow Lake H
+        {"cpu_atom": "6-15"},  # Meteor Lake
+    ],
+)
+def test_low_power_cores_stay_idle_and_efficiency_cores_work(tmp_path, lists):
+    kinds = {f"sys/devices/{name}/cpus": cpus for name, cpus in lists.items()}
+    tops = [5_100_000] * 6 + [4_400_000] * 8 + [2_500_000] * 2
+    speeds = {f"{CPU}/cpu{n}/cpufreq/cpuinfo_max_freq": top for n, top in enumerate(tops)}
+    [rank] = plan(read_machine(write(tmp_path, cpu_files(16), kinds, speeds))).ranks
+    assert sorted(rank.cpus) == list(range(14))
 
 
 def test_nodes_that_list_the_same_cpus_are_pooled(tmp_path):

@@ -1,7 +1,13 @@
 """The environment of a plan."""
 
+import os
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
 
 from tests.host.machines import machine, plan
 
@@ -35,3 +41,20 @@ def test_kmp_settings_come_only_with_intels_runtime_and_yield_to_a_wait_policy()
     assert has_blocktime(LD_PRELOAD="libtcmalloc.so:/lib/libiomp5.so")
     assert not has_blocktime(LD_PRELOAD="libtcmalloc.so")
     assert not has_blocktime(LD_PRELOAD="/lib/libiomp5.so", OMP_WAIT_POLICY="passive")
+
+
+@pytest.mark.parametrize(
+    ("environ", "pin"),
+    [({"OMP_PLACES": "threads"}, False), ({"OMP_PLACES": "{0:x}"}, True), ({"OMP_PROC_BIND": "true"}, True)],
+)
+def test_openmp_says_what_it_understood_even_from_a_path_with_a_space(tmp_path, environ, pin):
+    runtime = next(Path(find_spec("torch").origin).with_name("lib").glob("libgomp*"))
+    (tmp_path / "my env").mkdir()
+    code = (
+        "import ctypes, os, sys; ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)\n"
+        "from cpu_backend.host import openmp\n"
+        "print(openmp.settle().pin, len(os.sched_getaffinity(0)))"
+    )
+    command = [sys.executable, "-c", code, shutil.copy(runtime, tmp_path / "my env")]
+    printed = subprocess.check_output(command, env=os.environ | environ, text=True)
+    assert printed.split() == [str(pin), str(len(os.sched_getaffinity(0)))]

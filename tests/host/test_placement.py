@@ -6,6 +6,7 @@ import pytest
 
 from cpu_backend.errors import Refusal
 from cpu_backend.host.machine import Core, Node
+from cpu_backend.host.placement import share_with_neighbours
 from tests.host.machines import GIB, gib, machine, plan
 
 
@@ -152,3 +153,25 @@ def test_omp_thread_limit_caps_the_team():
 def test_openmp_affinity_with_several_ranks_is_reported():
     assert not plan(machine(), OMP_PROC_BIND="close").warnings
     assert "every rank on the same CPUs" in plan(machine(), 2, OMP_PROC_BIND="close").warnings[0]
+
+
+def test_a_small_quota_without_a_cpuset_pins_no_thread():
+    placed = plan(machine(nodes=2, cores=16, cpu_quota=4.0))
+    [rank] = placed.ranks
+    ranges = [rank.cpus_of_thread(cpu) for cpu in rank.cpus]
+    assert not placed.pin
+    assert ranges == [tuple(range(16))] * 2 + [tuple(range(16, 32))] * 2
+    assert plan(machine(cores=32, cpu_quota=4.0, allowed_cpus=frozenset(range(4)))).pin
+
+
+@pytest.mark.parametrize(("cores", "listed", "warns"), [(32, 32, True), (32, 31, False), (8, 8, False)])
+def test_a_manual_list_that_leaves_the_scheduler_no_core(cores, listed, warns):
+    placed = plan(machine(cores=cores), VLLM_CPU_OMP_THREADS_BIND=f"0-{listed - 1}")
+    assert any("takes every core" in warning for warning in placed.warnings) == warns
+
+
+def test_busy_servers_each_get_cores_of_every_node():
+    [rank] = plan(machine(nodes=2, cores=3)).ranks
+    assert [share_with_neighbours(rank, i, 3).cpus for i in range(3)] == [(0, 3), (1, 4), (2, 5)]
+    crowded = share_with_neighbours(rank, 6, 7)
+    assert [crowded.cpus_of_thread(cpu) for cpu in crowded.cpus] == [rank.cpus]

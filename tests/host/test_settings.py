@@ -93,7 +93,10 @@ def test_a_bad_binding_names_its_value_and_the_allowed_set(value, ranks, cause):
 @pytest.mark.parametrize(
     ("environ", "pin"),
     [
-        ({"OMP_PROC_BIND": "close"}, False),
+        ({"OMP_PROC_BIND": "close", "OMP_PLACES": "{0},{1}"}, False),
+        ({"OMP_PROC_BIND": "true"}, True),  # libgomp would put two threads on a core
+        ({"OMP_PROC_BIND": "yes"}, True),
+        ({"OMP_PLACES": "core"}, True),
         ({"OMP_PROC_BIND": "FALSE"}, False),
         ({"OMP_PLACES": "cores"}, False),
         ({"GOMP_CPU_AFFINITY": "0 1"}, False),

@@ -36,8 +36,8 @@ def variant(request):
 
 
 @contextmanager
-def threads(nodes):
-    team.configure(nodes)
+def threads(nodes, kind=team.Threads.REAL):
+    team.configure(nodes, threads=kind)
     try:
         yield
     finally:

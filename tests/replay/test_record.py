@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend import replay
-from cpu_backend.kernels import linear, norm, pointwise
+from cpu_backend.kernels import linear, norm, pointwise, team
 from tests.kernels.support import examples, threads
 
 MOST, WIDTH = 300, 96
@@ -104,6 +104,23 @@ def test_ops_between_products_fuse_and_share_memory():
         check(layers(3))
 
 
+def test_independent_products_share_a_phase_and_a_layer_needs_no_others():
+    weights = [linear.pack(torch.randn(WIDTH, WIDTH) / 10) for _ in range(4)]
+
+    def step(n):
+        x = X[:n] + 1
+        first = linear.linear(linear.linear(x, weights[0]).tanh(), weights[1])
+        second = linear.linear(linear.linear(x, weights[2]).relu(), weights[3])
+        return norm.rms_norm(first * second, WEIGHT, 1e-5)
+
+    program = check(step)
+    with threads([0] * 64, team.Threads.VIRTUAL_BY_WALL_CLOCK):
+        torch.testing.assert_close(program(1), step(1))
+        team.take_phases()
+        program(1)
+        assert [phase.name for phase in team.take_phases()] == ["add", "matmul", "matmul"]
+
+
 def test_16_bit_steps_are_no_less_accurate_than_eager():
     x = torch.randn(MOST, WIDTH).bfloat16()
 
@@ -116,6 +133,7 @@ def test_16_bit_steps_are_no_less_accurate_than_eager():
     assert (replayed - exact).norm() < 0.7 * (step(MOST) - exact).norm()
 
 
+SQUARE = linear.pack(torch.randn(WIDTH, WIDTH) / 10)
 MOVES = [
     lambda a, b: a + b,
     lambda a, b: (a * b).tanh(),
@@ -125,6 +143,8 @@ MOVES = [
     lambda a, b: a.T.contiguous().T + b,
     lambda a, b: a.reshape(WIDTH, -1).T + b,
     lambda a, b: a.flip(0) + b,
+    lambda a, b: linear.linear(a, SQUARE),
+    lambda a, b: linear.linear(b, SQUARE).add_(a),
     lambda a, b: a - b.mean(-1, keepdim=True),
     lambda a, b: (a[:, :8].copy_(b[:, 8:16]), a)[1],
 ]
@@ -142,6 +162,8 @@ def test_random_graphs(moves):
         return values[-1], values[len(values) // 2]
 
     check(step)
+    with threads([0] * 9, team.Threads.VIRTUAL_BY_WALL_CLOCK):
+        check(step, counts=(1, 3))
 
 
 def test_custom_ops_written_in_python_are_looked_into():

@@ -84,14 +84,16 @@ class Matrices:
         for name in list(names):
             file = self.files[name]
             if file not in copies:
-                copies[file] = self._fill(slabs.take(file.artifact.size), name)
+                matrices = sum(len(part.stack) for part in self.weights[name].packed.parts())
+                copies[file] = self._fill(slabs.take(file.artifact.size, matrices), name)
             self._set(name, copies[file])
         for name in self._copied():  # Those that adopt() left in place, too.
             self.files[name].leave()
 
     def _fill(self, data: torch.Tensor, name: str) -> torch.Tensor:
-        # torch gives each thread of the team the same share of the bytes that the kernels do, so
-        # each page is first touched on the node that reads it.
+        if team.spans_nodes():
+            for part in replace(self.weights[name].packed, data=data).parts():
+                pages.claim(part.stack[None], range(len(part.stack)))
         with torch.inference_mode():
             data.copy_(view(self.files[name]))
         self.files[name].leave()

@@ -20,7 +20,7 @@ from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.kv_cache import CacheRequest
 from cpu_backend.host.machine import Machine, Memory
 from cpu_backend.host.neighbours import Neighbours
-from cpu_backend.host.placement import divide_for_overlap, place, share_with_neighbours
+from cpu_backend.host.placement import divide_for_overlap, place, share_with_neighbours, thinned
 from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.units import format_bytes
@@ -165,6 +165,12 @@ class RankResources:
     def end_step(self) -> None:
         if self._neighbours:
             self._neighbours.end_work()
+
+    def use_threads(self, count: int) -> int:
+        """For measurements. Returns how many there are now, which is at most the plan's."""
+        self._in_use = thinned(self._rank, count)
+        self._resize_team(self._in_use)
+        return len(self._in_use.cpus)
 
     def restore_threads(self) -> None:
         """Undo resets of the thread count, and place new threads. Costs microseconds if none."""

@@ -16,12 +16,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from cpu_backend.kernels import team
 from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
 from cpu_backend.plugin.config import plugin_config
 from cpu_backend.plugin.distributed import shm
 from cpu_backend.plugin.runner import features, inductor
 from cpu_backend.plugin.runner.attn_metadata import AttentionLayout
 from cpu_backend.plugin.runner.buffers import BatchBuffers
+from cpu_backend.plugin.runner.cache_pages import CachePages
 from cpu_backend.plugin.runner.failures import StepOutput
 from cpu_backend.plugin.runner.input_batch import InputBatch, RequestStates
 from cpu_backend.plugin.runner.model_graph import ModelGraph
@@ -40,6 +42,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     """vLLM's base class keeps the request tables and the KV cache. Its own step is never called."""
 
     draft_model: DraftModel | None = None
+    cache_pages: CachePages | None = None
     _proposer: Proposer | None = None
     _scheduled: SchedulerOutput | None = None
     """Set from a successful execute_model() until sample_tokens()."""
@@ -87,6 +90,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
 
     def _update_states(self, scheduled: SchedulerOutput) -> None:
         self.input_batch.errors.clear()
+        if self.cache_pages is not None:
+            self.cache_pages.claim(scheduled)
         if scheduled.finished_req_ids or scheduled.preempted_req_ids:
             self.finish_requests(scheduled)
         if scheduled.scheduled_new_reqs:
@@ -146,6 +151,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, **options: object) -> None:
         super().initialize_kv_cache(kv_cache_config, **options)
+        if team.spans_nodes() and self.kv_caches:
+            self.cache_pages = CachePages(self.kv_cache_config, self.kv_caches)
         config, tables = self.vllm_config, self.block_tables
         max_logits = max(self.max_num_reqs, _LEAST_HEAD_ROWS)
         widths = [table.shape[1] for table in tables.block_tables]
@@ -223,5 +230,5 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         if hasattr(self, "graph"):  # These hold the weights and the KV cache.
             self.forget_recording()
             del self.graph
-        self.features, self.draft_model = [], None
+        self.features, self.draft_model, self.cache_pages = [], None, None
         super().shutdown()
