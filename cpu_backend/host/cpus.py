@@ -95,9 +95,11 @@ def _intel_kinds(
     """Some processors list their low-power cores apart. On others, only the frequency tells."""
     atoms = root.ids("sys/devices/cpu_atom/cpus") & online
     low_power = root.ids("sys/devices/cpu_lowpower/cpus")
-    top = max((frequency(cpu) or 0 for cpu in atoms), default=0) or 1
+    # Those with a list of their own come with efficiency cores as wide as the performance cores.
+    peers, speed = (online, 1.0) if low_power else (atoms, _ATOM_SPEED)
+    top = max((frequency(cpu) or 0 for cpu in peers), default=0) or 1
     return (
         dict.fromkeys(online, 1.0)
-        | {cpu: _ATOM_SPEED * (frequency(cpu) or top) / top for cpu in atoms}
+        | {cpu: speed * (frequency(cpu) or top) / top for cpu in atoms}
         | dict.fromkeys(low_power, _ATOM_SPEED * _LOW_POWER_SPEED)
     )

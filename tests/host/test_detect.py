@@ -69,18 +69,18 @@ def test_threads_that_share_an_l3_are_neighbours(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "lists",
+    ("lists", "threads"),
     [
-        {"cpu_atom": "6-13", "cpu_lowpower": "14-15"},  # Arrow Lake H
-        {"cpu_atom": "6-15"},  # Meteor Lake
+        ({"cpu_atom": "6-13", "cpu_lowpower": "14-15"}, 14),  # Arrow Lake H
+        ({"cpu_atom": "6-15"}, 6),  # Meteor Lake
     ],
 )
-def test_low_power_cores_stay_idle_and_efficiency_cores_work(tmp_path, lists):
+def test_low_power_cores_stay_idle(tmp_path, lists, threads):
     kinds = {f"sys/devices/{name}/cpus": cpus for name, cpus in lists.items()}
     tops = [5_100_000] * 6 + [4_400_000] * 8 + [2_500_000] * 2
     speeds = {f"{CPU}/cpu{n}/cpufreq/cpuinfo_max_freq": top for n, top in enumerate(tops)}
     [rank] = plan(read_machine(write(tmp_path, cpu_files(16), kinds, speeds))).ranks
-    assert sorted(rank.cpus) == list(range(14))
+    assert sorted(rank.cpus) == list(range(threads))
 
 
 def test_nodes_that_list_the_same_cpus_are_pooled(tmp_path):

@@ -151,8 +151,8 @@ def test_omp_thread_limit_caps_the_team():
 
 
 def test_openmp_affinity_with_several_ranks_is_reported():
-    assert not plan(machine(), OMP_PROC_BIND="close").warnings
-    assert "every rank on the same CPUs" in plan(machine(), 2, OMP_PROC_BIND="close").warnings[0]
+    assert not plan(machine(), OMP_PLACES="cores").warnings
+    assert "every rank on the same CPUs" in plan(machine(), 2, OMP_PLACES="cores").warnings[0]
 
 
 def test_a_small_quota_without_a_cpuset_pins_no_thread():
