@@ -30,6 +30,7 @@ _FLAGS_OF_STEP = ("--max-num-seqs=16", "--max-num-batched-tokens=512")
 class _Step:
     layers: list[Phase]
     head: list[Phase]
+    """And the look-up of the tokens, which also runs once."""
     rounds: float
     """How often the whole model has the layers that ran."""
 
@@ -45,8 +46,7 @@ class _Step:
         mixers = [i for i, phase in enumerate(self.layers) if phase.name in _MIXERS]
         return {
             "balance": self.total("work_nanoseconds") / threads / self.total("longest_nanoseconds"),
-            # The first phase looks the tokens up, once.
-            "barriers": round(self.rounds * (len(self.layers) - 1)) + 1 + len(self.head),
+            "barriers": round(self.rounds * len(self.layers)) + len(self.head),
             "barriers_in_a_layer": max(b - a for a, b in pairwise(mixers)),
             "one_thread_phases": round(self.total("on_one_thread")),
             "phases": [phase._asdict() for phase in (*self.layers, *self.head)],
@@ -91,8 +91,8 @@ def _measure(remote: ours.Remote, name: str, cores: int) -> dict[str, Any]:
 
 
 def _step(remote: ours.Remote, shape: Shape, case: str, threads: int) -> _Step:
-    layers, head = remote.call(steps.on_virtual_threads, threads, case == "prefill")
-    return _Step(layers, head, shape.layers / shape.config["num_hidden_layers"])
+    (look_up, *layers), head = remote.call(steps.on_virtual_threads, threads, case == "prefill")
+    return _Step(layers, [look_up, *head], shape.layers / shape.config["num_hidden_layers"])
 
 
 def _speed_up(remote: ours.Remote, shape: Shape, case: str) -> dict[str, float]:

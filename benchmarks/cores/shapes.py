@@ -33,7 +33,9 @@ def _sizes(
 
 
 SHAPES = {
-    "Llama-8B": Shape("LlamaForCausalLM", 32, False, _sizes("llama", 2, 4096, 14336, 32, 8, 128256)),
+    "Llama-8B": Shape(
+        "LlamaForCausalLM", 32, False, _sizes("llama", 2, 4096, 14336, 32, 8, 128256)
+    ),
     "Gemma-3-4B": Shape(
         "Gemma3ForCausalLM",
         34,

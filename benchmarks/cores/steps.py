@@ -81,5 +81,3 @@ def attention_nanoseconds(
 
     (phases,) = _phases([attend], count, Threads.VIRTUAL_BY_WALL_CLOCK, repeats=9)
     return sum(phase.longest_nanoseconds for phase in phases)
-
-

@@ -60,7 +60,9 @@ def read_machine(sysroot: Path | None = None) -> Machine:
         cgroup_memory=limits.memory,
         cpu_quota=limits.cpu_quota,
         policy=policy,
-        cpu_name=next(iter(re.findall(r"^(?:model name|cpu|CPU part)\s*: (.+)", cpuinfo, re.M)), ""),
+        cpu_name=next(
+            iter(re.findall(r"^(?:model name|cpu|CPU part)\s*: (.+)", cpuinfo, re.M)), ""
+        ),
     )
 
 

@@ -67,7 +67,8 @@ class Attention {
     for (int64_t r = 0; r < tile.rows.size(); ++r) {
       for (part = 0; part < tile.spread_parts; ++part) {
         const float* result = partial(tile, kv_head, r, part);
-        merge_part(wholes[r], rows.merged_sum(r), load_as<Softmax>(result), result + 2, value_size_);
+        merge_part(wholes[r], rows.merged_sum(r), load_as<Softmax>(result), result + 2,
+                   value_size_);
       }
       const auto [token, head] = work_.token_and_head(tile, kv_head, r);
       finish(token, head, wholes[r], tile.keys.size() > 0 ? rows.merged_sum(r) : rows.sum(r));
@@ -109,8 +110,9 @@ void check(Op& op) {
   op.require(op.ints[0] >= 0 && op.ints[3] >= 0 && op.floats[1] >= 0,
              "window, chunk and soft_cap must not be negative");
   const int64_t parts = KeyParts(op).most(table.width() * cache.shape[2]);
-  op.shared_bytes = std::min<int64_t>(query.shape[0] * parts * heads * (2 + out.width()) * sizeof(float),
-                                      kSharedBytesPerThread * op.threads);
+  op.shared_bytes =
+      std::min<int64_t>(query.shape[0] * parts * heads * (2 + out.width()) * sizeof(float),
+                        kSharedBytesPerThread * op.threads);
   op.counters = AttentionWork::kTilesPerThread * op.threads;
   op.nanoseconds = query.numel(), op.announces = true;
 }
@@ -131,7 +133,8 @@ int64_t more_nanoseconds(const Op& op) {
 // Ints: the window, or 0; whether the keys are another sequence's, and all seen; the code of a
 // cache of bytes; the size of the chunks that no token sees out of, or 0.
 // Floats: the scale; the soft cap, or 0.
-const Register attention({"attention", 1 << kOut, 0, check, run, nullptr, nullptr, more_nanoseconds});
+const Register attention({"attention", 1 << kOut, 0, check, run, nullptr, nullptr,
+                          more_nanoseconds});
 
 }  // namespace
 }  // namespace cb

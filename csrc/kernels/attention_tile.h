@@ -239,8 +239,8 @@ class AttentionTile {
               store(turned + (key + half * kLanes + i) * kPanel + d, squares[half][i]);
           }
         }
-      multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned + from * kPanel, 0, to - from,
-                      sum(row) + first, stride_, true, Prefetch::of(turned, 0));
+      multiply_panels(count_ - row, 1, scores_ + row * kSpan + from, kSpan, turned + from * kPanel,
+                      0, to - from, sum(row) + first, stride_, true, Prefetch::of(turned, 0));
     }
   }
 

@@ -140,11 +140,13 @@ class AttentionWork {
     const char* fault = "attention: query_starts must rise from 0 to the number of tokens";
     const auto add = [&](int64_t i, int64_t first_token, int64_t tokens) {
       const int64_t length = lengths.as<int32_t>()[i];
-      if (length < (crosses_ ? 0 : tokens) || length > table.width() * op_.tensors[kCache].shape[2]) {
+      if (length < (crosses_ ? 0 : tokens) ||
+          length > table.width() * op_.tensors[kCache].shape[2]) {
         fault = "attention: a sequence is shorter than its query or longer than its block table";
         return false;
       }
-      requests_.push_back({reinterpret_cast<const int32_t*>(table.row(i)), first_token, tokens, length});
+      requests_.push_back(
+          {reinterpret_cast<const int32_t*>(table.row(i)), first_token, tokens, length});
       return true;
     };
     const int64_t most = std::min(table.shape[0], lengths.width());
@@ -173,7 +175,8 @@ class AttentionWork {
     int64_t height = 1;
     for (const Request& request : requests_)
       height = std::clamp<int64_t>(request.tokens * group_, height, kTileQueries);
-    for (int64_t time = time_with(height), lower; height > 2; height = (height + 1) / 2, time = lower)
+    for (int64_t time = time_with(height), lower; height > 2;
+         height = (height + 1) / 2, time = lower)
       if ((lower = time_with((height + 1) / 2)) >= time) break;
     return height;
   }
@@ -196,7 +199,8 @@ class AttentionWork {
       const int64_t rows = tile.rows.size();
       if (threads_ > 1 && cost_of(rows, tile.keys.size()) * kTilesPerThread > share) {
         const int64_t count = parts.count(tile.keys);
-        if (count > 1 && partials_ + rows * count <= room && (counters + 1) * kv_heads_ <= op_.counters) {
+        if (count > 1 && partials_ + rows * count <= room &&
+            (counters + 1) * kv_heads_ <= op_.counters) {
           tile.spread_parts = count, tile.first_partial = partials_, tile.counter = counters++;
           partials_ += rows * count;
         }
@@ -218,9 +222,9 @@ class AttentionWork {
   }
 
   int64_t first_item_after(int64_t cost) const {
-    const auto first = std::partition_point(items_.begin(), items_.end(), [rest = cost % head_cost_](const Item& item) {
-      return item.middle < rest;
-    });
+    const auto first = std::partition_point(
+        items_.begin(), items_.end(),
+        [rest = cost % head_cost_](const Item& item) { return item.middle < rest; });
     return cost / head_cost_ * items_.size() + (first - items_.begin());
   }
 

@@ -27,7 +27,8 @@ void run(const Op& op, Team& team, Part part) {
       const int64_t left = 2 * (out.width() - i);
       const F first = load_some(in + 2 * i, left);
       const F second = left > kLanes ? load_some(in + 2 * i + kLanes, left - kLanes) : F{};
-      F gate = pick(first, second, 2 * lane_numbers()), up = pick(first, second, 2 * lane_numbers() + 1);
+      F gate = pick(first, second, 2 * lane_numbers()),
+        up = pick(first, second, 2 * lane_numbers() + 1);
       // Choices, so that NaN stays NaN.
       gate = gate > limit ? limit : gate;
       up = up > limit ? limit : up < -limit ? -limit : up;

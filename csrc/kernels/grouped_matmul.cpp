@@ -94,7 +94,8 @@ void run(const Op& op, Team& team) {
   if (blocks == 0) return;
 
   const Range node = team.node(), all{0, matrix.panels()};
-  const Range owned{all.share(node.begin, team.size()).begin, all.share(node.end, team.size()).begin};
+  const Range owned{all.share(node.begin, team.size()).begin,
+                    all.share(node.end, team.size()).begin};
   const int64_t take =
       panels_per_take(owned.size() * blocks / node.size(), op.tensors[kIds].numel() / blocks);
   const int64_t takes = ceil_div(owned.size(), take);
@@ -149,7 +150,8 @@ void check(Op& op) {
     op.require(bias.shape[0] == packed.shape[0] && bias.width() == matrix.outputs,
                "bias must be [matrices, outputs]");
   }
-  op.require(std::max(ids.numel(), packed.shape[0]) < INT32_MAX, "there are too many ids or matrices");
+  op.require(std::max(ids.numel(), packed.shape[0]) < INT32_MAX,
+             "there are too many ids or matrices");
   op.nanoseconds = std::min(ids.numel(), packed.shape[0]) * matrix.nanoseconds(1) +
                    matrix.nanoseconds(ids.numel());
   op.announces = true;

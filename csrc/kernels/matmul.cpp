@@ -70,8 +70,8 @@ class Product {
         return team.shared<float>(op_) + ((panel * parts_ + of) * rows_ + row) * kPanel;
       };
       multiply_rows(matrix_, op_.tensors[kPacked].data, row_block(op_.tensors[kPrepared], 0),
-                    {panel, panel + 1}, {part * depth, std::min((part + 1) * depth, matrix_.depth())},
-                    sums);
+                    {panel, panel + 1},
+                    {part * depth, std::min((part + 1) * depth, matrix_.depth())}, sums);
       team.count(kFirstReads, panel_bytes_ / parts_);
       team.count(kActivationReads, rows_ * op_.tensors[kPrepared].width() / parts_);
       for (int64_t r = 0; r < rows_; ++r) map(kPanel, same, partial(part, r), sums + r * kSumWidth);

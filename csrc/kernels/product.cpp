@@ -18,7 +18,8 @@ void multiply_floats(Float8Format, RowBlock block, const char* first, int64_t pa
   alignas(64) F16 widened[kGroup * kPanel];
   alignas(64) float dots[kRowBlock * kPanel];
   for (int64_t begin = terms.begin; begin < terms.end; begin += kGroup) {
-    const int64_t offset = begin / kGroup * sizeof(Group), end = std::min(begin + kGroup, terms.end);
+    const int64_t offset = begin / kGroup * sizeof(Group),
+                  end = std::min(begin + kGroup, terms.end);
     const auto group = [&](int64_t p) {
       return reinterpret_cast<const Group*>(first + p * panel_bytes + offset);
     };
@@ -39,7 +40,8 @@ void multiply_floats(Float8Format, RowBlock block, const char* first, int64_t pa
         for (int64_t i = 0; i < count * kPanel; i += kLanes) {
           float* sum = c + r * kSumWidth + start * kPanel + i;
           const F scale = load(group(start + i / kPanel)->scales + i % kPanel);
-          store(sum, fma(load(dots + r * count * kPanel + i), scale, begin > terms.begin ? load(sum) : F{}));
+          store(sum, fma(load(dots + r * count * kPanel + i), scale,
+                         begin > terms.begin ? load(sum) : F{}));
         }
     }
   }
@@ -49,8 +51,8 @@ template <class T>
 void multiply_floats(FloatFormat<T> form, RowBlock block, const char* first, int64_t panels,
                      int64_t panel_bytes, Range terms, int64_t all_terms, float* c) {
   using Form = decltype(form);
-  const auto* runs =
-      reinterpret_cast<const typename Form::Run*>(block.runs) + terms.begin / Form::kRun * block.rows;
+  const auto* runs = reinterpret_cast<const typename Form::Run*>(block.runs) +
+                     terms.begin / Form::kRun * block.rows;
   for (int64_t k = terms.begin; k < terms.end; k += Form::kRun, runs += block.rows) {
     const T* w = reinterpret_cast<const T*>(first) + k * kPanel;
     const T* next = reinterpret_cast<const T*>(first + panels * panel_bytes);
@@ -78,7 +80,8 @@ void multiply_part(Form form, RowBlock block, const char* packed, Range panels, 
                                    c, kSumWidth, add);
   } else {
     alignas(64) float more[kRowBlock * kSumWidth];
-    multiply_floats(form, block, first, panels.size(), panel_bytes, terms, all_terms, add ? more : c);
+    multiply_floats(form, block, first, panels.size(), panel_bytes, terms, all_terms,
+                    add ? more : c);
     for (int64_t at = 0; add && at < block.rows * kSumWidth; at += kSumWidth)
       map(panels.size() * kPanel, [](F a, F b) { return a + b; }, c + at, c + at, more + at);
   }
@@ -91,8 +94,8 @@ void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Ran
   const int64_t depth = matrix.part_depth();
   matrix.visit([&](auto form) {
     for (int64_t k = terms.begin; k < terms.end; k += depth)
-      multiply_part(form, block, packed, panels, {k, std::min(k + depth, terms.end)}, matrix.depth(),
-                    sums, k > terms.begin);
+      multiply_part(form, block, packed, panels, {k, std::min(k + depth, terms.end)},
+                    matrix.depth(), sums, k > terms.begin);
   });
 }
 

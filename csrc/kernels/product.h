@@ -43,7 +43,8 @@ void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Ran
 class SumWriter {
  public:
   SumWriter(const Matrix& matrix, Range panels, Dtype bias_dtype, const char* bias)
-      : first_(panels.begin * kPanel), count_(std::min(panels.end * kPanel, matrix.outputs) - first_) {
+      : first_(panels.begin * kPanel),
+        count_(std::min(panels.end * kPanel, matrix.outputs) - first_) {
     if (bias) widen_line(bias_dtype, bias + first_ * size_of(bias_dtype), count_, offsets_);
   }
 

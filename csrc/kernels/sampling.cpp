@@ -112,7 +112,8 @@ int64_t draw_filtered(LogitRow& row, const Settings& settings) {
 // Blocks race first and then the winner's tokens, so few random numbers are needed.
 int64_t draw_any(const LogitRow& row, float scale, uint64_t key, int64_t width) {
   Race blocks(random_bits(key, width)), tokens(key);
-  for (int64_t block = 0; block < row.blocks(); ++block) blocks.enter(block, row.block_weight(block));
+  for (int64_t block = 0; block < row.blocks(); ++block)
+    blocks.enter(block, row.block_weight(block));
   const int64_t block = blocks.winner();
   for (int64_t token = block * LogitRow::kBlock; token < row.block_end(block); ++token)
     tokens.enter(token, std::exp((row[token] - row.top()) * scale));
@@ -125,7 +126,8 @@ int64_t draw(LogitRow& row, Settings settings, int64_t width) {
   constexpr int kTries = 8;
   for (int tries = 0; settings.weighs_all() && tries < kTries; ++tries) {
     const int64_t token = draw_any(row, settings.scale, settings.key, width);
-    if (settings.top_p >= 1 || row.weight_before(token, settings.scale) < settings.top_p * row.weight())
+    if (settings.top_p >= 1 ||
+        row.weight_before(token, settings.scale) < settings.top_p * row.weight())
       return token;
     settings.key = random_bits(settings.key, width + 1);
   }

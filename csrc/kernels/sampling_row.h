@@ -27,7 +27,8 @@ struct Candidate {
 
 inline const Tensor& need_logits(const Op& op) {
   const Tensor& logits = op.need_lines(0, "logits", only(Dtype::f32), 2);
-  op.require(logits.width() > 0 && logits.width() < INT32_MAX - 64, "logits need 1 to 2^31 columns");
+  op.require(logits.width() > 0 && logits.width() < INT32_MAX - 64,
+             "logits need 1 to 2^31 columns");
   return logits;
 }
 

@@ -55,8 +55,9 @@ void run(const Op& op, Team& team) {
   std::vector<StateRequest> requests;
   if (!read_state_requests(op, team, requests)) return;
   float* state = team.scratch<float>(2 * op.tensors[kKey].width() * (kChannels + 1));
-  team.for_each(ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
-                [&](int64_t unit, int64_t i) { scan(op, requests[i], unit * kChannels, state, team); });
+  team.for_each(
+      ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
+      [&](int64_t unit, int64_t i) { scan(op, requests[i], unit * kChannels, state, team); });
 }
 
 void check(Op& op) {

@@ -149,7 +149,7 @@ class Epilogue::Builder {
       const auto visit = [&](Bytes run) {
         for_each_cell(run, [&](Cell& cell, int64_t size) { body(cell, size, writes(op, i)); });
       };
-      by_row && has_few_lines(tensor) ? for_each_run(tensor, visit) : visit(tensor.extent());
+      by_row&& has_few_lines(tensor) ? for_each_run(tensor, visit) : visit(tensor.extent());
     }
   }
 

@@ -73,7 +73,8 @@ size_t Plan::add_chain(size_t begin) {
   } while (++end < ops.size() && ops[end].chained && ops[end].kernel->run_rows &&
            ops[end].tensors[0].shape[0] == rows);
   const int64_t threads = std::max<int64_t>(1, std::min(rows, nanoseconds / kNanosecondsPerThread));
-  phases_.push_back({begin, end, {}, threads, std::max<int64_t>(1, rows * kElementsAtOnce / elements)});
+  phases_.push_back(
+      {begin, end, {}, threads, std::max<int64_t>(1, rows * kElementsAtOnce / elements)});
   return end;
 }
 
@@ -107,7 +108,8 @@ void Plan::run_on(Team& team, double* seconds) const {
         watch.charge(i);
       }
     } else if (team.thread() < threads) {
-      const Range own = Range{0, ops[phase.begin].tensors[0].shape[0]}.share(team.thread(), threads);
+      const Range own =
+          Range{0, ops[phase.begin].tensors[0].shape[0]}.share(team.thread(), threads);
       for (int64_t row = own.begin; row < own.end; row += phase.rows_at_once)
         for (size_t i = phase.begin; i < phase.end; ++i) {
           const Range rows{row, std::min(own.end, row + phase.rows_at_once)};

@@ -166,7 +166,8 @@ const Test threads("attention does not depend on the number of threads", [] {
     const Array usual = batch.attend();
     for (int count : {1, 37, 64}) {
       describe("case, threads", {&each - cases, count});
-      with_threads(count, [&] { expect(batch.attend().same_bits(usual), "the bits are the same"); });
+      with_threads(count,
+                   [&] { expect(batch.attend().same_bits(usual), "the bits are the same"); });
     }
   }
 });

@@ -1,6 +1,5 @@
 // The kernels of experts, adapters, recurrent layers and encoders.
 #include <algorithm>
-#include <algorithm>
 #include <cmath>
 
 #include "tests/harness.h"

@@ -101,9 +101,8 @@ const Test slices("a long row gives the same token on any number of threads", []
     integers.set(0, each.top_k), integers.set(1, 7);
     const auto draw_on = [&](int count) {
       const Array token(Dtype::i32, {1});
-      with_threads(count, [&] {
-        run(op("draw_tokens", {logits, token, first, first, shapes, integers}));
-      });
+      with_threads(
+          count, [&] { run(op("draw_tokens", {logits, token, first, first, shapes, integers})); });
       return token[0];
     };
     describe("case", {&each - cases});

@@ -36,7 +36,9 @@ class Layer {
     ops_[3].chained = true;
   }
 
-  std::vector<double> together() { return results([&] { run(ops_); }); }
+  std::vector<double> together() {
+    return results([&] { run(ops_); });
+  }
   std::vector<double> one_by_one() {
     return results([&] {
       for (const Op& each : ops_) run(each);
@@ -58,7 +60,8 @@ class Layer {
     const Tensor packed = keep(Array(Dtype::u8, {int64_t(sizes[0])}));
     const Tensor prepared = keep(Array(Dtype::u8, {tokens_, int64_t(sizes[1])}));
     run(op("pack", {packed, Array::random(Dtype::f32, {out.width(), x.width()}, 0.1)}, ints));
-    return {op("prepare", {x, prepared, packed}, ints), op("matmul", {out, prepared, packed}, ints)};
+    return {op("prepare", {x, prepared, packed}, ints),
+            op("matmul", {out, prepared, packed}, ints)};
   }
 
   // Whatever is read too early is NaN, which equals nothing.

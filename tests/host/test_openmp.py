@@ -45,7 +45,11 @@ def test_kmp_settings_come_only_with_intels_runtime_and_yield_to_a_wait_policy()
 
 @pytest.mark.parametrize(
     ("environ", "pin"),
-    [({"OMP_PLACES": "threads"}, False), ({"OMP_PLACES": "{0:x}"}, True), ({"OMP_PROC_BIND": "true"}, True)],
+    [
+        ({"OMP_PLACES": "threads"}, False),
+        ({"OMP_PLACES": "{0:x}"}, True),
+        ({"OMP_PROC_BIND": "true"}, True),
+    ],
 )
 def test_openmp_says_what_it_understood_even_from_a_path_with_a_space(tmp_path, environ, pin):
     runtime = next(Path(find_spec("torch").origin).with_name("lib").glob("libgomp*"))

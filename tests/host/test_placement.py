@@ -164,7 +164,9 @@ def test_a_small_quota_without_a_cpuset_pins_no_thread():
     assert plan(machine(cores=32, cpu_quota=4.0, allowed_cpus=frozenset(range(4)))).pin
 
 
-@pytest.mark.parametrize(("cores", "listed", "warns"), [(32, 32, True), (32, 31, False), (8, 8, False)])
+@pytest.mark.parametrize(
+    ("cores", "listed", "warns"), [(32, 32, True), (32, 31, False), (8, 8, False)]
+)
 def test_a_manual_list_that_leaves_the_scheduler_no_core(cores, listed, warns):
     placed = plan(machine(cores=cores), VLLM_CPU_OMP_THREADS_BIND=f"0-{listed - 1}")
     assert any("takes every core" in warning for warning in placed.warnings) == warns
