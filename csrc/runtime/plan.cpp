@@ -57,8 +57,8 @@ size_t Plan::add_team_ops(size_t begin) {
     bytes += round_up(op.shared_bytes, kCacheLine), counters += op.counters;
   } while (end < ops.size() && ops[end].chained && ops[end].kernel->run &&
            end - begin < Team::kMostOps);
-  phases_.push_back({begin, end, Epilogue(ops, begin, end, counters)});
-  const Epilogue& epilogue = phases_.back().epilogue;
+  phases_.push_back({begin, end, RowTasks::epilogue(ops, begin, end, counters)});
+  const RowTasks& epilogue = phases_.back().tasks;
   needs_.shared_bytes = std::max(needs_.shared_bytes, bytes);
   needs_.counters = std::max(needs_.counters, counters + epilogue.counters());
   return end + epilogue.ops();
@@ -72,6 +72,12 @@ size_t Plan::add_chain(size_t begin) {
     elements += ops[end].tensors[0].numel(), nanoseconds += ops[end].nanoseconds;
   } while (++end < ops.size() && ops[end].chained && ops[end].kernel->run_rows &&
            ops[end].tensors[0].shape[0] == rows);
+  const int64_t worth = std::min<int64_t>(needs_.threads, nanoseconds / kNanosecondsPerThread);
+  if (rows > 0 && worth > 2 * rows) {
+    phases_.push_back({begin, begin, RowTasks::chain(ops, begin, end, 2 * ceil_div(worth, rows))});
+    needs_.counters = std::max(needs_.counters, phases_.back().tasks.counters());
+    return end;
+  }
   const int64_t threads = std::max<int64_t>(1, std::min(rows, nanoseconds / kNanosecondsPerThread));
   phases_.push_back(
       {begin, end, {}, threads, std::max<int64_t>(1, rows * kElementsAtOnce / elements)});
@@ -101,7 +107,7 @@ void Plan::run_on(Team& team, double* seconds) const {
     const Phase& phase = phases_[p];
     const int64_t threads = std::min<int64_t>(phase.threads, team.size());
     team.name_phase(ops[phase.begin].kernel->name, phase.threads == 1);
-    team.begin_epilogue(phase.epilogue.ops() ? &phase.epilogue : nullptr);
+    team.begin_epilogue(phase.tasks.ops() ? &phase.tasks : nullptr);
     if (phase.threads == 0) {
       for (size_t i = phase.begin; i < phase.end; ++i) {
         ops[i].kernel->run(ops[i], team);
@@ -123,7 +129,7 @@ void Plan::run_on(Team& team, double* seconds) const {
     } else if (const Phase& next = phases_[p + 1]; phase.threads != 1 || next.threads != 1) {
       team.barrier(&ops[next.begin]);
     }
-    watch.charge(phase.end - 1);
+    watch.charge(std::max(phase.begin + 1, phase.end) - 1);
   }
 }
 

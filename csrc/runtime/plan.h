@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "runtime/epilogue.h"
+#include "runtime/row_tasks.h"
 #include "runtime/team.h"
 
 namespace cb {
@@ -22,8 +22,8 @@ class Plan {
   // Team ops and their epilogue, or a chain of row ops.
   struct Phase {
     size_t begin, end;
-    Epilogue epilogue;
-    int64_t threads = 0;  // How many a chain is worth; 0 for team ops.
+    RowTasks tasks;       // The epilogue, or all of a chain that has few rows.
+    int64_t threads = 0;  // How many share the rows of a chain; otherwise 0.
     int64_t rows_at_once = 0;
   };
 

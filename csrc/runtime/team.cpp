@@ -9,7 +9,7 @@
 #include <new>
 #include <stdexcept>
 
-#include "runtime/epilogue.h"
+#include "runtime/row_tasks.h"
 
 namespace cb {
 namespace {
@@ -258,7 +258,7 @@ bool Team::completes(int64_t counter, int64_t amount, int64_t total) {
   return true;
 }
 
-void Team::begin_epilogue(const Epilogue* epilogue) {
+void Team::begin_epilogue(const RowTasks* epilogue) {
   epilogue_ = epilogue;
   in_epilogue_ = true;
   if (epilogue) epilogue->begin(*this);

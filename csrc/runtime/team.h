@@ -12,7 +12,7 @@
 
 namespace cb {
 
-class Epilogue;
+class RowTasks;
 
 // One thread's view of the team, inside an open parallel region.
 class CB_EXPORT Team {
@@ -72,7 +72,7 @@ class CB_EXPORT Team {
     if (epilogue_) announce({data, size});
   }
   // The row ops that follow the present phase's team ops, or null.
-  void begin_epilogue(const Epilogue* epilogue);
+  void begin_epilogue(const RowTasks* epilogue);
 
   // share_of(thread) is anything with a size(), and body(share, i) is called once for each i below
   // that. All threads call this, at most once for each op between two barriers. A thread starts
@@ -132,7 +132,7 @@ class CB_EXPORT Team {
   int thread_, size_;
   char* shared_;
   VirtualThreads* stand_ins_;
-  const Epilogue* epilogue_ = nullptr;
+  const RowTasks* epilogue_ = nullptr;
   bool in_epilogue_ = false;
   int bank_, cursor_ = 0;
 };

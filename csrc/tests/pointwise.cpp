@@ -92,12 +92,14 @@ const Test narrowing("floats narrow to the nearest even", [] {
 });
 
 const Test chains("a chain of row kernels is right on many threads", [] {
-  const Array x = Array::random(Dtype::f32, {70, 1000});
-  const Array doubled(Dtype::f32, {70, 1000}), out(Dtype::f32, {70, 1000});
-  std::vector<Op> ops{op("add", {doubled, x, x}), op("sub", {out, x, doubled})};
-  ops[1].chained = true;
-  with_threads(37, [&] { run(ops); });
-  for (int64_t i = 0; i < x.numel(); ++i) expect_near(out[i], -x[i], 0, i);
+  for (int64_t rows : {70, 5, 1}) {
+    const Array x = Array::random(Dtype::f32, {rows, 70000 / rows});
+    const Array doubled(Dtype::f32, {rows, x.width()}), out(Dtype::f32, {rows, x.width()});
+    std::vector<Op> ops{op("add", {doubled, x, x}), op("sub", {out, x, doubled})};
+    ops[1].chained = true;
+    with_threads(37, [&] { run(ops); });
+    for (int64_t i = 0; i < x.numel(); ++i) expect_near(out[i], -x[i], 0, i);
+  }
 });
 
 }  // namespace

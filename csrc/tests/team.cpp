@@ -33,7 +33,7 @@ class Layer {
             last[1],
             op("add", {sum, down, x}),
             op("rms_norm", {normed, sum, keep(Array::random(Dtype::f32, {kWidth}))}, {}, {1e-5})};
-    ops_[3].chained = true;
+    for (int i : {1, 3, 5, 8}) ops_[i].chained = true;
   }
 
   std::vector<double> together() {

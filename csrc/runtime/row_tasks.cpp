@@ -1,4 +1,4 @@
-#include "runtime/epilogue.h"
+#include "runtime/row_tasks.h"
 
 #include <algorithm>
 #include <map>
@@ -42,17 +42,17 @@ void narrow(Tensor& tensor, int dim, Range range) {
 }
 
 // Their size is a power of two of grains, so that the parts of successive ops line up.
-std::vector<Part> parts_of(const Op& op) {
-  const Tensor& first = op.tensors[0];
-  const Part whole{{0, first.shape[0]}, {0, op.cut.places}};
-  const bool by_rows = op.cut.places == 1 || first.shape[0] > kMostTokens;
-  const int64_t length = by_rows ? first.shape[0] : op.cut.places;
-  const int64_t most = std::min(kMostParts, kPartsPerThread * op.threads);
+std::vector<Part> parts_of(const Op& op, int64_t rows, int64_t most) {
+  if (rows == 0) return {};
+  const int64_t elements = op.tensors[0].numel() / op.tensors[0].shape[0] * rows;
+  const Part whole{{0, rows}, {0, op.cut.places}};
+  const bool by_rows = op.cut.places == 1 || rows > kMostTokens;
+  const int64_t length = by_rows ? rows : op.cut.places;
   int64_t size = by_rows ? 1 : op.cut.grain;
-  while (size < length && (first.numel() * size < kLeastElements * length || size * most < length))
+  while (size < length && (elements * size < kLeastElements * length || size * most < length))
     size *= 2;
   std::vector<Part> parts;
-  for (int64_t begin = 0; begin < length && first.shape[0]; begin += size) {
+  for (int64_t begin = 0; begin < length; begin += size) {
     const Range range{begin, std::min(length, begin + size)};
     parts.push_back(by_rows ? Part{range, whole.places} : Part{whole.rows, range});
   }
@@ -71,10 +71,10 @@ bool join(Part& part, const Part& next) {
 
 }  // namespace
 
-class Epilogue::Builder {
+class RowTasks::Builder {
  public:
-  Builder(Epilogue& epilogue, const Op* team_ops, size_t count)
-      : made_(epilogue), team_ops_(team_ops, team_ops + count) {
+  Builder(RowTasks& made, const Op* team_ops, size_t count)
+      : made_(made), team_ops_(team_ops, team_ops + count) {
     for (const Op& op : team_ops_)
       if (is_announced(op, 0))
         for_each_run(op.tensors[0], [&](Bytes run) {
@@ -95,8 +95,9 @@ class Epilogue::Builder {
     return true;
   }
 
-  void take(const Op& op) {
-    for (const Part& part : parts_of(op)) add(op, part);
+  void take(const Op& op, int64_t rows, int64_t most_parts) {
+    for (const Part& part : parts_of(op, rows, std::min(kMostParts, most_parts))) add(op, part);
+    ++made_.ops_;
   }
 
   void finish() {
@@ -191,43 +192,62 @@ class Epilogue::Builder {
     });
   }
 
-  Epilogue& made_;
+  RowTasks& made_;
   const std::vector<Op> team_ops_;
   std::map<const char*, Cell> cells_{{nullptr, {}}};
   // For each task, which ones have run once it has.
   std::vector<std::vector<bool>> done_after_;
 };
 
-Epilogue::Epilogue(const std::vector<Op>& ops, size_t begin, size_t end, int64_t first_counter)
-    : first_counter_(first_counter) {
+RowTasks RowTasks::epilogue(const std::vector<Op>& ops, size_t begin, size_t end,
+                            int64_t first_counter) {
   const auto is_row_op = [&](size_t i) { return i < ops.size() && ops[i].kernel->run_rows; };
   const Op& first = ops[begin];
-  if (!is_row_op(end) || first.threads == 1 || first.tensors[0].shape[0] > kMostTokens) return;
-  Builder builder(*this, &first, end - begin);
-  for (; is_row_op(end + ops_) && builder.can_take(ops[end + ops_]); ++ops_)
-    builder.take(ops[end + ops_]);
+  RowTasks made;
+  if (!is_row_op(end) || first.threads == 1 || first.tensors[0].shape[0] > kMostTokens) return made;
+  made.first_counter_ = first_counter;
+  Builder builder(made, &first, end - begin);
+  for (size_t i = end; is_row_op(i) && builder.can_take(ops[i]); ++i)
+    builder.take(ops[i], ops[i].tensors[0].shape[0], kPartsPerThread * first.threads);
   builder.finish();
+  return made;
 }
 
-void Epilogue::begin(Team& team) const {
-  for (size_t i = team.thread(); i < ready_.size(); i += team.size()) run(tasks_[ready_[i]], team);
+RowTasks RowTasks::chain(const std::vector<Op>& ops, size_t begin, size_t end, int64_t parts) {
+  RowTasks made;
+  made.rows_ = ops[begin].tensors[0].shape[0];
+  Builder builder(made, nullptr, 0);
+  for (size_t i = begin; i < end; ++i) builder.take(ops[i], 1, parts);
+  builder.finish();
+  return made;
 }
 
-void Epilogue::arrive(Bytes written, Team& team) const {
+void RowTasks::begin(Team& team) const {
+  const auto start = [&](int64_t i) {
+    run(tasks_[ready_[i % ready_.size()]], i / ready_.size(), team);
+  };
+  const int64_t count = ready_.size() * rows_;
+  if (rows_ > 1) return team.for_each(count, start);
+  for (int64_t i = team.thread(); i < count; i += team.size()) start(i);
+}
+
+void RowTasks::arrive(Bytes written, Team& team) const {
   const char *begin = written.data, *end = begin + written.size;
   auto wait = std::partition_point(waits_.begin(), waits_.end(),
                                    [&](const Wait& each) { return each.end <= begin; });
   for (; wait != waits_.end() && wait->begin < end; ++wait)
-    supply(wait->task, std::min(end, wait->end) - std::max(begin, wait->begin), team);
+    supply(wait->task, 0, std::min(end, wait->end) - std::max(begin, wait->begin), team);
 }
 
-void Epilogue::supply(int task, int64_t amount, Team& team) const {
-  if (team.completes(first_counter_ + task, amount, tasks_[task].awaited)) run(tasks_[task], team);
+void RowTasks::supply(int task, int64_t row, int64_t amount, Team& team) const {
+  if (team.completes(first_counter_ + row * tasks_.size() + task, amount, tasks_[task].awaited))
+    run(tasks_[task], row, team);
 }
 
-void Epilogue::run(const Task& task, Team& team) const {
-  for (const Step& step : task.steps) step.op->kernel->run_rows(*step.op, team, step.part);
-  for (int follower : task.followers) supply(follower, 1, team);
+void RowTasks::run(const Task& task, int64_t row, Team& team) const {
+  for (const auto& [op, part] : task.steps)
+    op->kernel->run_rows(*op, team, {{row + part.rows.begin, row + part.rows.end}, part.places});
+  for (int follower : task.followers) supply(follower, row, 1, team);
 }
 
 }  // namespace cb
