@@ -32,7 +32,7 @@ def yarn(**more):
     return rope("yarn", factor=8.0, original_max_position_embeddings=64, **more)
 
 
-GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 1.25}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 0.8}
 GRANITE |= {"attention_multiplier": 0.05}
 HYBRID = GRANITE | {"mamba_d_head": 64, "shared_intermediate_size": 256}
 HYBRID |= {"position_embedding_type": "nope", "attention_multiplier": 0.2}
@@ -43,7 +43,7 @@ GEMMA4 |= {"layer_types": SLIDING[-2:] * 2, "num_hidden_layers": 4}
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 128}
 LATENT = {"kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64}
-LATENT |= {"num_key_value_heads": 4, "head_dim": 16}
+LATENT |= {"num_key_value_heads": 4, "head_dim": 16, "moe_intermediate_size": 1536}
 LLAMA3 = {"factor": 32.0, "low_freq_factor": 20.0, "high_freq_factor": 200.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192}
 FACTORS = {
@@ -67,7 +67,7 @@ CASES = {
     "gemma4": (
         "gemma4_text",
         GEMMA4
-        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "num_experts": None}
         | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 500},
     ),
     "gemma4_moe": (
@@ -105,18 +105,30 @@ def with_tensors(source, target, tensors):
     return target
 
 
+def upcycle(model):
+    """Makes the experts related, as those grown from one dense layer are.
+
+    Rounding tips a near tie in the router at a few positions. Between unrelated experts, those
+    would decide the mean divergence.
+    """
+    for weight in model.parameters():
+        if weight.ndim == 3 and len(weight) == SIZES["num_experts"]:
+            weight.data = 0.2 * weight.data + 0.98 * weight.data[0].flip(-1)
+
+
 def save(folder, name):
     """Also saves a twin whose matrices count their own weights, to show where each one goes."""
     model_type, settings = CASES[name]
     fields = small.small_config(model_type).to_dict()
     sizes = {key: size for key, size in SIZES.items() if key in fields}
     model = small.quantizable(model_type, **sizes | settings)
+    upcycle(model)
     model.bfloat16().float().save_pretrained(folder / name)
     config = json.loads((folder / name / "config.json").read_text())
     if "hybrid" in name:  # As published.
         config["layer_types"] = ["mamba", "attention"]
     (folder / name / "config.json").write_text(json.dumps(config))
-    if name == "gemma3":  # The converter cuts the embedding to the tokenizer's size.
+    if name.startswith(("gemma3", "gemma4")):  # The converter cuts the embedding to the tokenizer's size.
         sized = {"model": {"vocab": [0] * SIZES["vocab_size"]}, "added_tokens": []}
         (folder / name / "tokenizer.json").write_text(json.dumps(sized))
     tensors, first = load_file(folder / name / "model.safetensors"), 0
@@ -150,7 +162,10 @@ def converted(tmp_path_factory, request):
 def quantized(folder, name, target):
     """The file, and the checkpoint with the weights that the `gguf` package reads from it."""
     file, kind = target / "model.gguf", "MXFP4_MOE" if name == "gpt_oss" else "Q4_K_M"
-    command = [llama_build.binaries() / "llama-quantize", folder / f"{name}.gguf", file, kind]
+    command = [llama_build.binaries() / "llama-quantize"]
+    if name == "deepseek_v2":  # llama.cpp does without this key only at the Lite model's depth.
+        command += ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"]
+    command += [folder / f"{name}.gguf", file, kind]
     subprocess.run(command, check=True, capture_output=True)
     tensors = load_file(folder / name / "model.safetensors")
     values = torch.cat([each.flatten() for each in tensors.values()])
@@ -170,8 +185,10 @@ def quantized(folder, name, target):
 
 
 def packed_bytes(worker):
-    weights = {id(w): w for w in worker.get_model().parameters()}.values()
-    return sum(w.packed.data.nbytes if hasattr(w, "packed") else w.nbytes for w in weights)
+    weights = [w.packed.data if hasattr(w, "packed") else w for w in worker.get_model().parameters()]
+    views = {w.untyped_storage() for w in weights if not w.is_contiguous()}
+    own = {w.data_ptr(): w.nbytes for w in weights if w.untyped_storage() not in views}
+    return sum(own.values()) + sum(storage.nbytes() for storage in views)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -183,6 +200,7 @@ def test_a_quantized_file_gives_the_answers_of_its_weights(
         record_property("kl", divergence := small.divergence(llm, plain).item())
         assert divergence < small.MOST_KL
         assert small.divergence(llm, converted / name) > 3 * divergence
+        assert llm.model_config.model_impl == "auto", "vLLM's definition rejected the config"
         assert small.native_share(llm) > 0.9
         assert sum(llm.collective_rpc(packed_bytes)) < 1.1 * Path(file).stat().st_size
 

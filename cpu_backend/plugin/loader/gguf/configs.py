@@ -154,9 +154,10 @@ def granite_hybrid(model: Model, config: Config) -> Config:
 
 
 def gpt_oss(model: Model, config: Config) -> Config:
-    """The first files did not state `truncate`."""
+    """The first files did not state these, and vLLM's definition has no defaults for them."""
+    usual = {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}
     is_yarn = config["rope_parameters"]["rope_type"] == "yarn"
-    return {"rope_parameters": {"truncate": False} | config["rope_parameters"]} if is_yarn else {}
+    return {"rope_parameters": usual | config["rope_parameters"]} if is_yarn else {}
 
 
 def deepseek(model: Model, config: Config) -> Config:
