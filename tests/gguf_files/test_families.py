@@ -128,7 +128,9 @@ def save(folder, name):
     if "hybrid" in name:  # As published.
         config["layer_types"] = ["mamba", "attention"]
     (folder / name / "config.json").write_text(json.dumps(config))
-    if name.startswith(("gemma3", "gemma4")):  # The converter cuts the embedding to the tokenizer's size.
+    if name.startswith(
+        ("gemma3", "gemma4")
+    ):  # The converter cuts the embedding to the tokenizer's size.
         sized = {"model": {"vocab": [0] * SIZES["vocab_size"]}, "added_tokens": []}
         (folder / name / "tokenizer.json").write_text(json.dumps(sized))
     tensors, first = load_file(folder / name / "model.safetensors"), 0
@@ -185,7 +187,9 @@ def quantized(folder, name, target):
 
 
 def packed_bytes(worker):
-    weights = [w.packed.data if hasattr(w, "packed") else w for w in worker.get_model().parameters()]
+    weights = [
+        w.packed.data if hasattr(w, "packed") else w for w in worker.get_model().parameters()
+    ]
     views = {w.untyped_storage() for w in weights if not w.is_contiguous()}
     own = {w.data_ptr(): w.nbytes for w in weights if w.untyped_storage() not in views}
     return sum(own.values()) + sum(storage.nbytes() for storage in views)

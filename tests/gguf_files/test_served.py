@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks import llama_build
 from cpu_backend.plugin.loader.gguf import description, location
@@ -73,11 +75,55 @@ def test_a_chat_model_as_llama_cpp_converts_quantizes_and_splits_it(tmp_path):
     assert ours(TEXTS).input_ids == original(TEXTS).input_ids
 
 
+def vectors_of(file):
+    with engine(str(file)) as llm:
+        return torch.tensor([each.outputs.embedding for each in llm.embed(TEXTS, use_tqdm=False)])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "least"), [("F16", 0.9999), ("Q8_0", 0.999)])
 def test_an_embedder_gives_the_vectors_of_its_source(kind, least):
     download(model := "sentence-transformers/all-MiniLM-L6-v2")
     expected = SentenceTransformer(model).encode(TEXTS, convert_to_tensor=True)
-    with engine(str(llama_build.gguf(model, kind))) as llm:
-        ours = torch.tensor([each.outputs.embedding for each in llm.embed(TEXTS, use_tqdm=False)])
-    assert (ours * expected).sum(1).min() > least
+    assert (vectors_of(llama_build.gguf(model, kind)) * expected).sum(1).min() > least
+
+
+ROBERTA = {"type_vocab_size": 1, "max_position_embeddings": 514}
+# What Nomic's own config.json has, and the converter reads.
+NOMIC = {"n_embd": 64, "n_inner": 96, "n_head": 2, "n_layer": 2, "n_positions": 8192}
+NOMIC |= {"activation_function": "swiglu", "rotary_emb_base": 1000, "head_dim": 32}
+NOMIC |= {"rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None}
+NOMIC |= dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved"), False)
+NOMIC |= dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer", "settings"),
+    [
+        ("nomic_bert", "google-bert/bert-base-uncased", NOMIC),
+        ("roberta", "FacebookAI/roberta-base", ROBERTA),
+        ("xlm-roberta", "FacebookAI/xlm-roberta-base", ROBERTA),
+    ],
+)
+def test_other_embedders_give_the_vectors_of_transformers(
+    tmp_path, model_type, tokenizer, settings
+):
+    words = AutoTokenizer.from_pretrained(tokenizer)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": len(words), "initializer_range": 0.2}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model(model_type, **sizes, **settings)).eval()
+    model.save_pretrained(tmp_path)
+    words.save_pretrained(tmp_path)
+    if model_type == "xlm-roberta":
+        shutil.copy(hf_hub_download(tokenizer, "sentencepiece.bpe.model"), tmp_path)
+    (tmp_path / "pooling").mkdir()
+    (tmp_path / "pooling" / "config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    pooling = {"path": "pooling", "type": "sentence_transformers.models.Pooling"}
+    (tmp_path / "modules.json").write_text(json.dumps([pooling]))
+    convert = [sys.executable, llama_build.source() / "convert_hf_to_gguf.py", tmp_path]
+    subprocess.run([*convert, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"], check=True)
+    states = [model(**words(text, return_tensors="pt")).last_hidden_state for text in TEXTS]
+    expected = torch.cat([each.mean(1) for each in states])
+    assert torch.cosine_similarity(vectors_of(tmp_path / "m.gguf"), expected).min() > 0.9999

@@ -208,6 +208,7 @@ def nomic_bert(model: Model, config: Config) -> Config:
         "activation_function": "swiglu",
         "head_dim": (size := config["hidden_size"] // config["num_attention_heads"]),
         "layer_norm_epsilon": config["layer_norm_eps"],
+        "pad_token_id": 0,
         "rotary_emb_scale_base": None,
         "rotary_emb_interleaved": False,
         "rope_parameters": rope.parameters(model, size),

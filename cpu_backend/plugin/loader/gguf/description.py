@@ -76,9 +76,8 @@ def describe(model: "Model", with_tokenizer: bool) -> dict[str, str]:
         "quant_method": scheme.GGUF,
         "packed_bits": weights.packed_bits(model),
     }
-    config |= {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "eos")} | {
-        "pad_token_id": None
-    }
+    config |= {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "eos")}
+    config.setdefault("pad_token_id", None)
     stated = {name: model.get(f"general.sampling.{key}", None) for key, name in _SAMPLING.items()}
     generation = {name: value for name, value in stated.items() if value is not None}
     generation |= {"do_sample": True, "eos_token_id": vocabulary.stop_ids() or None}
