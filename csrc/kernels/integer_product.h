@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/weights.h"
+#include "runtime/cpuid.h"
 
 namespace cb {
 
@@ -115,7 +116,9 @@ class IntegerProduct {
     const Panels all{form, first, form.panel_bytes(inputs), panels, ceil_div(inputs, Form::kRun)};
     F sums[kMostPanels * kRowBlock][2];
     std::memset(sums, 0, panels * rows * sizeof sums[0]);
-    if (rows <= Form::kFewRows)
+    if (rows == 1 && reads_one_stream_best)
+      one_stream(runs, all, sums);
+    else if (rows <= Form::kFewRows)
       with_constant<Form::kFewRows>(rows, [&](auto n) { few_rows<n>(runs, all, sums); });
     else
       many_rows(rows, runs, all, sums);
@@ -158,6 +161,25 @@ class IntegerProduct {
         };
         Tiles::template tile<Rows>(runs, weights, source, sums + p * Rows);
       }
+  }
+
+  // The same for one row, a panel after the other.
+  static __attribute__((noinline)) void one_stream(const Run* runs, const Panels panels,
+                                                   F (*sums)[2]) {
+    for (int64_t p = 0; p < panels.count; ++p) {
+      const char* panel = panels.first + p * panels.bytes;
+      for (int64_t run = 0; run < panels.runs; ++run) {
+        const char* ahead = panel + panels.form.stream_at(run) + 2 * kStreamAhead;
+        CB_UNROLL
+        for (int64_t line = 0; line < Form::kMostPerRun; line += 64)
+          __builtin_prefetch(ahead + line, 0, 0);
+        const Weights weights(panels.form, panel, run);
+        const auto source = [&](int step, int half) __attribute__((always_inline)) {
+          return weights.unpack(step, half);
+        };
+        Tiles::template tile<1>(runs + run, weights, source, sums + p);
+      }
+    }
   }
 
   // Unpacks each run of weights once, for all the tiles.

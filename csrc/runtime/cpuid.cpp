@@ -66,9 +66,19 @@ std::vector<std::string> cpuid_variants() {
 #endif
 }
 
+const bool reads_one_stream_best = [] {
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned vendor = 0, version = 0, unused;
+  __get_cpuid(0, &unused, &vendor, &unused, &unused);
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  return vendor == signature_AMD_ebx && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= kZen5;
+}();
+
 #else
 
 std::vector<std::string> cpuid_variants() { return {}; }
+
+const bool reads_one_stream_best = false;
 
 #endif
 
