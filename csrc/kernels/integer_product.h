@@ -109,9 +109,9 @@ class IntegerProduct {
   using Tiles = IntegerTiles<Dot, Form::kGroups, Form::kOffset>;
 
  public:
-  // c[rows][panels * kPanel] (+)= runs x panels, over some of the inputs.
-  // The panels advance together: a core reads several
-  // streams faster than one, and each run of activations is used again while it is in L1.
+  // c[rows][panels * kPanel] (+)= runs x panels, over some of the inputs. The panels advance
+  // together: most cores read several streams faster than one, and each run of activations is used
+  // again while it is in L1.
   static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
                        int64_t panel_bytes, Range inputs, float* c, int64_t c_stride, bool add) {
     const Range own{inputs.begin / Form::kRun, ceil_div(inputs.end, Form::kRun)};
@@ -173,7 +173,7 @@ class IntegerProduct {
                                                    F (*sums)[2]) {
     for (int64_t p = 0; p < panels.count; ++p) {
       const char* panel = panels.first + p * panels.bytes;
-      for (int64_t run = 0; run < panels.runs; ++run) {
+      for (int64_t run = panels.runs.begin; run < panels.runs.end; ++run) {
         const char* ahead = panel + panels.form.stream_at(run) + 2 * kStreamAhead;
         CB_UNROLL
         for (int64_t line = 0; line < Form::kMostPerRun; line += 64)
@@ -182,7 +182,7 @@ class IntegerProduct {
         const auto source = [&](int step, int half) __attribute__((always_inline)) {
           return weights.unpack(step, half);
         };
-        Tiles::template tile<1>(runs + run, weights, source, sums + p);
+        Tiles::template tile<1>(runs + (run - panels.runs.begin), weights, source, sums + p);
       }
     }
   }

@@ -93,9 +93,12 @@ void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Ran
                    Range terms, float* sums) {
   const int64_t depth = matrix.part_depth();
   matrix.visit([&](auto form) {
-    for (int64_t k = terms.begin; k < terms.end; k += depth)
-      multiply_part(form, block, packed, panels, {k, std::min(k + depth, terms.end)},
-                    matrix.depth(), sums, k > terms.begin);
+    const bool in_turn = form.kQuantized && block.rows == 1 && reads_one_stream_best;
+    const int64_t together = in_turn ? 1 : panels.size();
+    for (int64_t p = panels.begin; p < panels.end; p += together, sums += together * kPanel)
+      for (int64_t k = terms.begin; k < terms.end; k += depth)
+        multiply_part(form, block, packed, {p, p + together}, {k, std::min(k + depth, terms.end)},
+                      matrix.depth(), sums, k > terms.begin);
   });
 }
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import openai
@@ -21,6 +22,7 @@ from cpu_backend.host import openmp
 from cpu_backend.host.idlist import format_ids, parse_ids
 from cpu_backend.kernels import team
 from tests.engine.support import GPT2, SMOL, engine, generate, server, tiny_model, token_prompts
+from tests.kernels.support import committed
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "serve_numactl.sh"
 CPUS = sorted(os.sched_getaffinity(0))
@@ -166,6 +168,36 @@ def test_the_cache_suffices_for_one_request_of_unlike_layers(tmp_path):
     model = tiny_model(tmp_path, "gemma3", num_hidden_layers=5, layer_types=kinds)
     with engine(model, skip_tokenizer_init=True, max_num_seqs=1) as llm:
         assert len(generate(llm, token_prompts([500]))[0].tokens) == 8
+
+
+def test_on_several_nodes_the_team_claims_each_new_block_whole(tiny, monkeypatch):
+    monkeypatch.setattr(team, "spans_nodes", lambda: True)
+    with engine(tiny, skip_tokenizer_init=True, dtype="float32") as llm:
+        generate(llm, token_prompts([2]))
+        [caches] = llm.collective_rpc(lambda worker: worker.model_runner.kv_caches)
+        for cache in caches:  # vLLM keeps block 0 empty.
+            assert committed(cache[1]).all() and not committed(cache[3:]).any()
+
+
+@pytest.mark.full
+@pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+def test_two_busy_servers_divide_the_cores_and_one_alone_takes_them_back():
+    def pinned(running):
+        return {mask for mask in masks(engines(running)[0].pid).values() if len(mask) == 1}
+
+    env = {"CPU_BACKEND_SHARE_CORES": "1"}
+    with server(SMOL, env=env) as first, server(SMOL, env=env) as second:
+        options = {"model": SMOL, "prompt": "one", "stream": True, "max_tokens": 2000}
+        options["extra_body"] = {"ignore_eos": True}
+        with (
+            first.client().completions.create(**options) as one,
+            second.client().completions.create(**options) as other,
+        ):
+            assert len(list(islice(zip(one, other, strict=False), 20))) == 20
+            assert pinned(first).isdisjoint(pinned(second))
+        time.sleep(2)
+        complete(first)
+        assert pinned(first) == {(cpu,) for cpu in planned()["cpus"]}
 
 
 def configure(model, **options):

@@ -1,5 +1,6 @@
 """What the kernel tests share: variants, teams, and seeded data."""
 
+import mmap
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -42,6 +43,14 @@ def threads(nodes, kind=team.Threads.REAL):
         yield
     finally:
         team.configure([0] * torch.get_num_threads())
+
+
+def committed(memory):
+    """For each page of a contiguous tensor, whether it is in memory."""
+    with open("/proc/self/pagemap", "rb", buffering=0) as table:
+        table.seek(memory.data_ptr() // mmap.PAGESIZE * 8)
+        entries = bytearray(table.read(memory.nbytes // mmap.PAGESIZE * 8))
+    return torch.frombuffer(entries, dtype=torch.int64) < 0
 
 
 def padded(shape, dtype, pad=3):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cpu_backend.kernels import pages
-from tests.kernels.support import threads
+from tests.kernels.support import committed, threads
 
 MIB = 2**20
 
@@ -26,13 +26,6 @@ def test_huge_pages_go_only_where_they_fit(monkeypatch, nodes, page, run, huge):
     with threads(nodes):
         assert pages.suits_huge_pages(run) == huge
         assert pages.fresh(100, run).data_ptr() % (page if huge else mmap.PAGESIZE) == 0
-
-
-def committed(memory):
-    with open("/proc/self/pagemap", "rb", buffering=0) as table:
-        table.seek(memory.data_ptr() // mmap.PAGESIZE * 8)
-        entries = bytearray(table.read(memory.nbytes // mmap.PAGESIZE * 8))
-    return torch.frombuffer(entries, dtype=torch.int64) < 0
 
 
 def test_claiming_commits_exactly_the_chosen_lines():
