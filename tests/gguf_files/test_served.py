@@ -19,6 +19,8 @@ from tests.engine.hub import download
 from tests.engine.support import SMOL, engine
 from tests.gguf_files.support import hub, write
 
+pytestmark = pytest.mark.full
+
 TEXTS = ["A small cat.", "Ünïcödé, 漢字 and 🦙:  two  spaces\n\n\tand 12345 CAPITALS", " <s> x"]
 
 
@@ -51,7 +53,6 @@ def test_a_model_on_the_hub_is_planned_from_its_header_and_served_again_offline(
         assert plan.returncode == 0, plan.stderr
 
 
-@pytest.mark.full
 def test_a_chat_model_as_llama_cpp_converts_quantizes_and_splits_it(tmp_path):
     split = [llama_build.binaries() / "llama-gguf-split", "--split-max-size", "60M"]
     subprocess.run([*split, llama_build.gguf(SMOL, "Q4_K_M"), tmp_path / "smol"], check=True)
@@ -80,7 +81,6 @@ def vectors_of(file):
         return torch.tensor([each.outputs.embedding for each in llm.embed(TEXTS, use_tqdm=False)])
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(("kind", "least"), [("F16", 0.9999), ("Q8_0", 0.999)])
 def test_an_embedder_gives_the_vectors_of_its_source(kind, least):
     download(model := "sentence-transformers/all-MiniLM-L6-v2")
@@ -97,7 +97,6 @@ NOMIC |= dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved"), False)
 NOMIC |= dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("model_type", "tokenizer", "settings"),
     [

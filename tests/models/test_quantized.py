@@ -284,6 +284,7 @@ def test_nvfp4_as_modelopt_names_it(dense, tmp_path):
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])
+@full
 def test_fp8_experts_may_be_stacked_and_have_static_scales(sparse, inputs_first):
     tensors, prefix = (
         load_file(sparse / "FP8_BLOCK/model.safetensors"),
