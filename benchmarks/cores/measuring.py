@@ -8,6 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import machine, ours
 from benchmarks.cores import projection, steps
 from benchmarks.cores.report import checks
@@ -19,6 +21,8 @@ from cpu_backend.plugin.benchmark import BATCH, PREFILL, Engine, Workload
 # The last step of each is the one that is measured.
 CASES = {"decode": Workload(1, 2048, 1), "batch": BATCH, "prefill": PREFILL}
 _TOKENS = {"decode": 1, "batch": BATCH.streams, "prefill": PREFILL.prompt_tokens}
+_REPEATS = {"decode": 15, "batch": 9, "prefill": 3}
+_ROUNDS = 5
 _THREADS = (16, 64, 192)
 _MIXERS = ("attention", "recurrence")  # Every layer has exactly one.
 _ATTENTION_SHAPES, _LONG_CONTEXT = ("Llama-8B", "Qwen3-30B-A3B"), 16384
@@ -73,7 +77,7 @@ def _measure(remote: ours.Remote, name: str, cores: int) -> dict[str, Any]:
     found: dict[str, Any] = {"has_experts": shape.has_experts, "projected": {}, "speed-up": {}}
     for case, workload in CASES.items():
         remote.call(Engine.run, workload)
-        by_threads = {count: _step(remote, shape, case, count) for count in _THREADS}
+        by_threads = {count: _step(remote, shape, count, _REPEATS[case]) for count in _THREADS}
         found[case] = {str(count): step.summary(count) for count, step in by_threads.items()}
         found["projected"][case] = {
             label: _TOKENS[case]
@@ -90,19 +94,22 @@ def _measure(remote: ours.Remote, name: str, cores: int) -> dict[str, Any]:
     return found
 
 
-def _step(remote: ours.Remote, shape: Shape, case: str, threads: int) -> _Step:
-    (look_up, *layers), head = remote.call(steps.on_virtual_threads, threads, case == "prefill")
+def _step(remote: ours.Remote, shape: Shape, threads: int, repeats: int) -> _Step:
+    (look_up, *layers), head = remote.call(steps.on_virtual_threads, threads, repeats)
     return _Step(layers, [look_up, *head], shape.layers / shape.config["num_hidden_layers"])
 
 
 def _speed_up(remote: ours.Remote, shape: Shape, case: str) -> dict[str, float]:
     """From one thread to two: by the model, with this machine's bandwidth, and by the clock."""
-    bandwidth = remote.call(Engine.limits).read_bandwidth
-    predicted, measured = [], []
-    for count in (1, 2):
-        step = _step(remote, shape, case, count)
+    bandwidth, repeats = remote.call(Engine.limits).read_bandwidth, _REPEATS[case] // 3
+
+    def seconds(count: int) -> tuple[float, float]:
+        step = _step(remote, shape, count, repeats)
         here = projection.Server(count, bandwidth, projection.MIB, 32 * projection.MIB, 0.2e-6)
-        predicted.append(step.seconds_on(here))
-        layers, head = remote.call(steps.on_real_threads, count, 3 if case == "prefill" else 9)
-        measured.append(step.rounds * layers + head)
-    return {"predicted": predicted[0] / predicted[1], "measured": measured[0] / measured[1]}
+        layers, head = remote.call(steps.on_real_threads, count, repeats)
+        return step.seconds_on(here), step.rounds * layers + head
+
+    # The machine's speed drifts, so one thread and two take turns.
+    ratios = [np.divide(seconds(1), seconds(2)) for _ in range(_ROUNDS)]
+    predicted, measured = np.median(ratios, axis=0).tolist()
+    return {"predicted": predicted, "measured": measured}

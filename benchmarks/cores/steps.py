@@ -1,14 +1,14 @@
 """Runs in the engine's process: replays its last step on other teams."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from cpu_backend.kernels import attention, sampling, team
-from cpu_backend.kernels.team import Phase, Threads
+from cpu_backend.kernels.team import Phase
 from cpu_backend.plugin.benchmark import Engine
 
 Work = Callable[[], object]
@@ -25,39 +25,39 @@ def _parts(engine: Engine) -> tuple[Work, Work]:
 
 
 @contextmanager
-def _team(count: int, threads: Threads) -> Iterator[None]:
+def _team(count: int, virtual: bool) -> Iterator[None]:
     """Of one node, with an L3 for each eight."""
-    team.configure([0] * count, [thread // 8 for thread in range(count)], threads)
+    team.configure([0] * count, [thread // 8 for thread in range(count)], virtual)
     try:
         yield
     finally:
         team.configure([0] * torch.get_num_threads())
 
 
-def _phases(works: list[Work], count: int, threads: Threads, repeats: int) -> list[list[Phase]]:
-    """Of each work, and for each phase its shortest run, which was the least interrupted."""
-    runs: list[list[list[Phase]]] = [[] for _ in works]
-    with _team(count, threads):
+def _phases(works: Sequence[Work], count: int, repeats: int) -> list[Phase]:
+    """For each phase its shortest run, which was the least disturbed."""
+    runs = []
+    with _team(count, virtual=True):
         for _ in range(repeats):
-            for work, own in zip(works, runs, strict=True):
+            for work in works:
                 work()
-                own.append(team.take_phases())
-    return [
-        [min(same, key=lambda phase: phase.longest_nanoseconds) for same in zip(*own, strict=True)]
-        for own in runs
-    ]
+            runs.append(team.take_phases())
+    return [min(same, key=lambda p: p.longest_nanoseconds) for same in zip(*runs, strict=True)]
 
 
-def on_virtual_threads(engine: Engine, count: int, is_long: bool) -> list[list[Phase]]:
-    threads = Threads.VIRTUAL_BY_CPU_TIME if is_long else Threads.VIRTUAL_BY_WALL_CLOCK
-    return _phases(list(_parts(engine)), count, threads, repeats=3 if is_long else 9)
+def on_virtual_threads(engine: Engine, count: int, repeats: int) -> tuple[list[Phase], list[Phase]]:
+    """Those of the layers, and of the head."""
+    layers, head = _parts(engine)
+    phases = _phases([layers, head], count, repeats)
+    cut = len(phases) - len(_phases([head], count, repeats=1))
+    return phases[:cut], phases[cut:]
 
 
 def on_real_threads(engine: Engine, count: int, repeats: int) -> list[float]:
     """The least seconds of each part."""
     works = _parts(engine)
     least = [float("inf")] * len(works)
-    with _team(count, Threads.REAL):
+    with _team(count, virtual=False):
         for _ in range(repeats):
             for i, work in enumerate(works):
                 began = time.perf_counter()
@@ -79,5 +79,4 @@ def attention_nanoseconds(
     def attend() -> None:
         attention.paged_attention(out, query, cache, *batch, scale=size**-0.5)
 
-    (phases,) = _phases([attend], count, Threads.VIRTUAL_BY_WALL_CLOCK, repeats=9)
-    return sum(phase.longest_nanoseconds for phase in phases)
+    return sum(phase.longest_nanoseconds for phase in _phases([attend], count, repeats=9))

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from enum import IntEnum
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,14 +9,6 @@ from cpu_backend.kernels import library
 
 _MOST_THREADS = 8192
 _nodes = 1
-
-
-class Threads(IntEnum):
-    """Virtual threads take turns on the caller's core: see csrc/runtime/virtual_threads.h."""
-
-    REAL = 0
-    VIRTUAL_BY_WALL_CLOCK = 1
-    VIRTUAL_BY_CPU_TIME = 2
 
 
 class Phase(NamedTuple):
@@ -32,20 +23,21 @@ class Phase(NamedTuple):
     activation_bytes: int
 
 
-def configure(
-    nodes: Sequence[int], caches: Sequence[int] = (), threads: Threads = Threads.REAL
-) -> None:
-    """Sets each thread's NUMA node and L3. Threads that share either should be adjacent."""
+def configure(nodes: Sequence[int], caches: Sequence[int] = (), virtual: bool = False) -> None:
+    """Sets each thread's NUMA node and L3. Threads that share either should be adjacent.
+
+    Virtual threads take turns on the caller's core: see csrc/runtime/virtual_threads.h.
+    """
     global _nodes
     if not 0 < len(nodes) <= _MOST_THREADS:
         raise ValueError(f"a team has 1 to {_MOST_THREADS} threads, not {len(nodes)}")
     places = (ctypes.c_int * (2 * len(nodes)))(*chain(*zip(nodes, caches or nodes, strict=True)))
-    library.runtime().cb_team_configure(places, len(nodes), threads)
+    library.runtime().cb_team_configure(places, len(nodes), virtual)
     _nodes = len(set(nodes))
 
 
 def take_phases() -> list[Phase]:
-    """Those since the last call."""
+    """Those since the last call, which also ends one run of a step."""
     rows = map(str.split, library.runtime().cb_team_phases().decode().splitlines())
     return [Phase(name, *map(int, numbers)) for name, *numbers in rows]
 

@@ -70,9 +70,8 @@ CB_EXPORT const char* cb_program_run(cb::Program* program, int64_t tokens, doubl
 
 CB_EXPORT void cb_program_free(cb::Program* program) { delete program; }
 
-// `clock` is 0 for real threads. Virtual ones are timed by the wall clock (1) or by CPU time (2).
-CB_EXPORT void cb_team_configure(const cb::Place* places, int threads, int clock) {
-  auto made = clock ? std::make_unique<cb::VirtualThreads>(clock == 2) : nullptr;
+CB_EXPORT void cb_team_configure(const cb::Place* places, int threads, int are_virtual) {
+  auto made = are_virtual ? std::make_unique<cb::VirtualThreads>() : nullptr;
   cb::Team::configure({places, places + threads}, made.get());
   stand_ins = std::move(made);
 }

@@ -255,6 +255,7 @@ bool Team::completes(int64_t counter, int64_t amount, int64_t total) {
   std::atomic<int64_t>& value = state_.counters[counter].value;
   if (value.fetch_add(amount, std::memory_order_acq_rel) + amount < total) return false;
   value.store(0, std::memory_order_relaxed);
+  if (stand_ins_) stand_ins_->begin_piece(-2, counter);
   return true;
 }
 
@@ -288,7 +289,9 @@ int64_t Team::claim(int owner, int64_t limit) {
   if (cursor.load(std::memory_order_relaxed) >= kExhausted) return -1;
   const int64_t claimed = cursor.fetch_add(1, std::memory_order_relaxed);
   if (claimed + 1 >= limit) cursor.store(kExhausted, std::memory_order_relaxed);
-  return claimed < limit ? claimed : -1;
+  if (claimed >= limit) return -1;
+  if (stand_ins_) stand_ins_->begin_piece(owner * kMostOps + cursor_, claimed);
+  return claimed;
 }
 
 }  // namespace cb

@@ -1,7 +1,7 @@
 #include "runtime/virtual_threads.h"
 
 #include <algorithm>
-#include <ctime>
+#include <chrono>
 #include <utility>
 
 namespace cb {
@@ -11,11 +11,22 @@ constexpr size_t kStackBytes = 512 << 10;
 // The stacks start at different offsets, as they would not share the sets of one L1.
 constexpr size_t kStagger = 64 * 13;
 
+// More than cold caches add to a piece of work.
+constexpr double kInterruptSeconds = 5e-6;
+
 thread_local VirtualThreads* active = nullptr;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+uint64_t hash(uint64_t so_far, uint64_t more) {
+  return ((so_far >> 29 ^ so_far) + more + 1) * 0x9e3779b97f4a7c15;
+}
 
 }  // namespace
 
-VirtualThreads::VirtualThreads(bool by_cpu_time) : by_cpu_time_(by_cpu_time) {
+VirtualThreads::VirtualThreads() {
   constexpr int kReadings = 100;
   overhead_ = 1;
   for (int round = 0; round < 10; ++round) {
@@ -31,12 +42,6 @@ VirtualThreads::~VirtualThreads() {
 }
 
 bool VirtualThreads::serve_this_thread() { return active; }
-
-double VirtualThreads::now() const {
-  timespec time;
-  clock_gettime(by_cpu_time_ ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &time);
-  return time.tv_sec + 1e-9 * time.tv_nsec;
-}
 
 void VirtualThreads::run(int count, const std::function<void(int)>& body) {
   body_ = &body, count_ = count;
@@ -61,14 +66,24 @@ void VirtualThreads::run(int count, const std::function<void(int)>& body) {
 void VirtualThreads::enter() {
   VirtualThreads& self = *active;
   const int thread = self.running_;
-  self.resumed_ = self.now();
+  self.begin_piece(-1, thread);
+  self.resumed_ = now();
   (*self.body_)(thread);
   self.threads_[thread]->finished = true;
   self.barrier();
 }
 
 void VirtualThreads::stop_clock() {
-  threads_[running_]->clock += std::max(0., now() - resumed_ - overhead_);
+  const double spent = std::max(0., now() - resumed_ - overhead_);
+  Thread& thread = *threads_[running_];
+  double& least = least_seconds_.try_emplace(thread.piece, spent).first->second;
+  least = std::min(least, spent);
+  thread.clock += spent > least + kInterruptSeconds ? least : spent;
+  thread.piece = hash(thread.piece, 0);  // Unless the turn wins another.
+}
+
+void VirtualThreads::begin_piece(int64_t kind, int64_t number) {
+  threads_[running_]->piece = hash(hash(hash(0, phases_.size()), kind), number);
 }
 
 void VirtualThreads::take_turns() {
@@ -81,6 +96,7 @@ void VirtualThreads::barrier() {
   stop_clock();
   if (ready_.empty()) end_phase();
   pass_on();
+  begin_piece(-1, running_);
 }
 
 void VirtualThreads::end_phase() {

@@ -3,6 +3,10 @@
 // Each has a clock that runs only while it does. Wherever real threads would race, for an item or
 // a counter, the one whose clock is earliest goes on. So the real code shares out the real work.
 // What they cannot show is a shared bandwidth, or the time that a line takes between caches.
+//
+// One core takes so long over a phase that an interrupt nearly always hits it, and would make its
+// thread the longest. So a step is run several times, and a piece of work that takes much longer
+// than it did in an earlier run is charged the earlier time.
 #pragma once
 
 #include <ucontext.h>
@@ -10,6 +14,7 @@
 #include <functional>
 #include <memory>
 #include <queue>
+#include <unordered_map>
 #include <vector>
 
 #include "runtime/op.h"
@@ -30,19 +35,20 @@ class CB_EXPORT VirtualThreads {
     int64_t bytes[kTrafficKinds] = {};
   };
 
-  // The thread's CPU time leaves out any preemption, but is too slow to read for short items.
-  explicit VirtualThreads(bool by_cpu_time);
+  VirtualThreads();
   ~VirtualThreads();
   // Whether the calling thread has made some.
   static bool serve_this_thread();
 
   void run(int count, const std::function<void(int)>& body);
-  // Those since the last call.
+  // Those since the last call, which also ends one run of the step.
   std::vector<Phase> take_phases();
 
   // These are for the running thread.
   void take_turns();
   void barrier();
+  // Names what the last turn won: work that is the same whichever thread does it.
+  void begin_piece(int64_t kind, int64_t number);
   void count(Traffic kind, int64_t bytes) { phase_.bytes[kind] += bytes; }
   void name_phase(const char* name, bool on_one_thread);
 
@@ -52,16 +58,15 @@ class CB_EXPORT VirtualThreads {
     std::vector<char> stack;
     bool finished = false;
     double clock = 0;
+    uint64_t piece = 0;  // A hash of its name.
   };
   using Turn = std::pair<double, int>;
 
   static void enter();
-  double now() const;
   void stop_clock();
   void end_phase();
   void pass_on();
 
-  const bool by_cpu_time_;
   double overhead_ = 0, resumed_ = 0;
   const std::function<void(int)>* body_ = nullptr;
   std::vector<std::unique_ptr<Thread>> threads_;
@@ -70,6 +75,7 @@ class CB_EXPORT VirtualThreads {
   ucontext_t caller_;
   Phase phase_;
   std::vector<Phase> phases_;
+  std::unordered_map<uint64_t, double> least_seconds_;  // Of each piece.
 };
 
 }  // namespace cb

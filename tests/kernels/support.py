@@ -37,8 +37,8 @@ def variant(request):
 
 
 @contextmanager
-def threads(nodes, kind=team.Threads.REAL):
-    team.configure(nodes, threads=kind)
+def threads(nodes, virtual=False):
+    team.configure(nodes, virtual=virtual)
     try:
         yield
     finally:
