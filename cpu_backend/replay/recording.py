@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 
-from cpu_backend.replay import fusion, precision, scheduling, shapes, tracing
+from cpu_backend.replay import copies, fusion, norms, precision, scheduling, shapes, tracing
 from cpu_backend.replay.graph import CustomOps, Unrecordable
 from cpu_backend.replay.program import Program
 
 MIN_TOKENS = 5
+_REWRITES = (
+    copies.drop_copies,
+    norms.recognize,
+    norms.defer,
+    scheduling.gather_products,
+    copies.work_in_place,
+    fusion.fuse,
+)
 
 
 def record(
@@ -34,7 +42,9 @@ def record(
     graph = shapes.generalize([trace for trace, _ in traces], counts, literals=traces[0][1])
     if widen:
         graph = precision.widen_temporaries(graph)
-    program = Program(fusion.fuse(scheduling.gather_products(graph)), max_tokens)
+    for rewrite in _REWRITES:
+        graph = rewrite(graph)
+    program = Program(graph, max_tokens)
     try:
         program(counts[0])
     except ValueError as error:

@@ -16,12 +16,13 @@ class KeyParts {
  public:
   // Cross-attention sees all keys, whatever the window.
   explicit KeyParts(const Op& op)
-      : window_(op.ints[1] || op.ints[0] == 0 ? INT32_MAX : op.ints[0]) {}
+      : window_(op.ints[1] || op.ints[0] == 0 ? INT32_MAX : op.ints[0]),
+        least_keys_(window_ <= kShortWindow ? kSpan : 2 * kSpan) {}
 
   // Of the part that holds `key`. The parts past the first kEqualParts double in size whenever the
   // position doubles, so long contexts have few. They stop growing at the window.
   int64_t size_at(int64_t key) const {
-    int64_t size = kLeastKeys;
+    int64_t size = least_keys_;
     while (std::min(key, window_ - 1) >= size * kEqualParts) size *= 2;
     return size;
   }
@@ -39,8 +40,8 @@ class KeyParts {
   int64_t most(int64_t length) const { return count({0, std::min(length, window_)}) + 1; }
 
  private:
-  static constexpr int64_t kLeastKeys = 128, kEqualParts = 32;
-  const int64_t window_;
+  static constexpr int64_t kEqualParts = 32, kShortWindow = 1024;
+  const int64_t window_, least_keys_;
 };
 
 // Every KV head has the same items. The threads get runs of them that cost the same, a head after
@@ -130,6 +131,8 @@ class AttentionWork {
  private:
   // Reading a key takes as long as multiplying it by so many rows.
   static constexpr int64_t kReadingCost = 3;
+  // Merging a part of a row takes as long as multiplying it by so many keys.
+  static constexpr int64_t kMergingCost = 8;
   // Neighbouring parts are one item, as long as a thread still gets this many.
   static constexpr int64_t kItemsPerThread = 16;
 
@@ -168,14 +171,16 @@ class AttentionWork {
         const int64_t part = std::min(keys, parts.size_at(request.length - 1));
         const bool fits = rows * keys <= most_partials() * part / 2;
         total += (rows + ceil_div(rows, height) * kReadingCost) * keys * kv_heads_;
-        largest = std::max(largest, cost_of(std::min(rows, height), fits ? part : keys));
+        const int64_t own = std::min(rows, height),
+                      merged = fits ? keys / std::max<int64_t>(part, 1) : 0;
+        largest = std::max(largest, cost_of(own, fits ? part : keys) + own * merged * kMergingCost);
       }
       return std::max(total / threads_, largest) + largest / 4;
     };
     int64_t height = 1;
     for (const Request& request : requests_)
       height = std::clamp<int64_t>(request.tokens * group_, height, kTileQueries);
-    for (int64_t time = time_with(height), lower; height > 2;
+    for (int64_t time = time_with(height), lower; height > 1;
          height = (height + 1) / 2, time = lower)
       if ((lower = time_with((height + 1) / 2)) >= time) break;
     return height;

@@ -12,7 +12,7 @@ void check(Op& op) {
   const Tensor& out = op.need_lines(kOut, "out", kFloats, 3);
   const Tensor& x = op.need_lines(kX, "x", kFloats, 3);
   op.require(same_lines(out, x) && x.width() == 2 * out.width(), "x must be twice as wide as out");
-  cut_second_dimension(op, 2);
+  op.cut = {out.numel(1), kLineGrain, {1, 2}};
   op.nanoseconds = out.numel();
 }
 
@@ -20,11 +20,13 @@ void run(const Op& op, Team& team, Part part) {
   const Tensor &out = op.tensors[kOut], &x = op.tensors[kX];
   const F alpha = splat(op.floats[0]), limit = splat(op.floats[1]);
   float* spare = team.scratch<float>(x.width());
-  for_each_line<2>(op, part, [&](char* const* lines) {
-    const float* in = read_line(x.dtype, lines[kX], x.width(), spare);
-    float* to = line_target(out.dtype, lines[kOut], spare);
-    for (int64_t i = 0; i < out.width(); i += kLanes) {
-      const int64_t left = 2 * (out.width() - i);
+  for_each_line<2>(op, part, [&](char* const* lines, Range columns) {
+    const char* from = lines[kX] + 2 * columns.begin * size_of(x.dtype);
+    char* line = lines[kOut] + columns.begin * size_of(out.dtype);
+    const float* in = read_line(x.dtype, from, 2 * columns.size(), spare);
+    float* to = line_target(out.dtype, line, spare);
+    for (int64_t i = 0; i < columns.size(); i += kLanes) {
+      const int64_t left = 2 * (columns.size() - i);
       const F first = load_some(in + 2 * i, left);
       const F second = left > kLanes ? load_some(in + 2 * i + kLanes, left - kLanes) : F{};
       F gate = pick(first, second, 2 * lane_numbers()),
@@ -34,7 +36,7 @@ void run(const Op& op, Team& team, Part part) {
       up = up > limit ? limit : up < -limit ? -limit : up;
       store_some(to + i, gate * sigmoid(gate * alpha) * (up + 1), left / 2);
     }
-    write_line(out.dtype, lines[kOut], out.width(), to);
+    write_line(out.dtype, line, columns.size(), to);
   });
 }
 

@@ -8,7 +8,7 @@
 namespace cb {
 namespace {
 
-enum { kOut, kX, kIds, kPacked, kBias };
+enum { kOut, kX, kIds, kPacked, kBias, kSquares };
 
 // The (t, k) pairs sorted by matrix, and cut into row blocks.
 class Schedule {
@@ -53,6 +53,7 @@ class Schedule {
     return (&block - blocks_.data()) * takes + inside;
   }
 
+  int64_t token(const Block& block, int64_t row) const { return choices_[block.first + row].token; }
   char* line(const Tensor& of, const Block& block, int64_t row) const {
     const Choice& choice = choices_[block.first + row];
     return of.at(choice.token * of.stride[0] + choice.rank * of.stride[1]);
@@ -97,7 +98,7 @@ void run(const Op& op, Team& team) {
   const Range owned{all.share(node.begin, team.size()).begin,
                     all.share(node.end, team.size()).begin};
   const int64_t take =
-      panels_per_take(owned.size() * blocks / node.size(), op.tensors[kIds].numel() / blocks);
+      panels_per_take(owned.size() * blocks, node.size(), op.tensors[kIds].numel() / blocks);
   const int64_t takes = ceil_div(owned.size(), take);
   const auto share_of = [&](int owner) {
     if (takes == 0) return Range{};
@@ -110,13 +111,16 @@ void run(const Op& op, Team& team) {
   const int64_t most_rows = std::min(kRowBlock, op.tensors[kIds].numel());
   float* spare = team.scratch<float>(room + ceil_div(most_rows * row_bytes, sizeof(float)));
   const Schedule::Block* prepared = nullptr;
+  float scales[kRowBlock];
   team.share_out(share_of, [&](Range share, int64_t i) {
     const Schedule::Block& block = schedule.blocks()[(share.begin + i) / takes];
     const RowBlock rows{reinterpret_cast<char*>(spare + room), block.rows};
     char* weights = packed.row(block.matrix);
-    for (int64_t r = 0; prepared != &block && r < block.rows; ++r)
+    for (int64_t r = 0; prepared != &block && r < block.rows; ++r) {
       prepare_row(matrix, weights, x.dtype, schedule.line(x, block, r), {0, matrix.inputs}, rows, r,
                   spare);
+      scales[r] = DeferredNorm(op, kSquares).scale(schedule.token(block, r));
+    }
     prepared = &block;
     const int64_t first = owned.begin + (share.begin + i) % takes * take;
     const Range panels{first, std::min(first + take, owned.end)};
@@ -127,7 +131,7 @@ void run(const Op& op, Team& team) {
     const SumWriter writer(matrix, panels, bias.dtype,
                            bias.present() ? bias.row(block.matrix) : nullptr);
     for (int64_t r = 0; r < block.rows; ++r)
-      writer.write(out.dtype, schedule.line(out, block, r), spare + r * kSumWidth, team);
+      writer.write(out.dtype, schedule.line(out, block, r), spare + r * kSumWidth, scales[r], team);
   });
 }
 
@@ -150,6 +154,7 @@ void check(Op& op) {
     op.require(bias.shape[0] == packed.shape[0] && bias.width() == matrix.outputs,
                "bias must be [matrices, outputs]");
   }
+  DeferredNorm::check(op, kSquares);
   op.require(std::max(ids.numel(), packed.shape[0]) < INT32_MAX,
              "there are too many ids or matrices");
   op.nanoseconds = std::min(ids.numel(), packed.shape[0]) * matrix.nanoseconds(1) +

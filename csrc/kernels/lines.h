@@ -69,32 +69,37 @@ inline void write_line(Dtype dtype, char* line, int64_t count, const float* valu
       dtype, [&](auto type) { map(count, same, reinterpret_cast<decltype(type)*>(line), values); });
 }
 
-// Lets an op whose first `count` tensors have one shape be cut along their second dimension.
+// Lets an op be cut along the second dimension, which its first `count` tensors share.
 inline void cut_second_dimension(Op& op, int count, int64_t grain = 1) {
   op.cut = {op.tensors[0].shape[1], grain};
-  std::fill_n(op.cut.dims.begin(), count, 1);
+  for (int t = 0; t < count; ++t) op.cut.spans[t] = op.tensors[t].numel(2);
 }
 
-// Calls body(lines) for each line in a part of the op's first N tensors, which agree in all
-// dimensions but the last. With more than two, they are cut along the second. An absent tensor's
-// line is null.
+// Calls body(lines, columns) for each line in a part of the op's first N tensors, which agree in
+// all dimensions but the last. The columns are the first tensor's. An absent tensor's line is null.
 template <int N, class Body>
 CB_INLINE void for_each_line(const Op& op, Part part, Body&& body) {
   const Tensor& first = op.tensors[0];
   if (first.numel() == 0) return;
-  int64_t place[kMaxDims] = {part.rows.begin, part.places.begin};
-  while (place[0] < part.rows.end) {
-    char* lines[N];
-    CB_UNROLL
-    for (int t = 0; t < N; ++t) {
-      int64_t offset = 0;
-      for (int d = 0; d < first.ndim - 1; ++d) offset += place[d] * op.tensors[t].stride[d];
-      lines[t] = op.tensors[t].at(offset);
+  const Range elements = op.cut.elements(0, part.places, first.numel(1));
+  const int64_t width = first.width(), first_line = elements.begin ? elements.begin / width : 0;
+  std::array<int64_t, kMaxDims> first_place = {};
+  for (int64_t rest = first_line, d = first.ndim - 2; rest > 0; rest /= first.shape[d--])
+    first_place[d] = rest % first.shape[d];
+  for (first_place[0] = part.rows.begin; first_place[0] < part.rows.end; ++first_place[0]) {
+    std::array place = first_place;
+    for (int64_t start = first_line * width; start < elements.end; start += width) {
+      char* lines[N];
+      CB_UNROLL
+      for (int t = 0; t < N; ++t) {
+        int64_t offset = 0;
+        for (int d = 0; d < first.ndim - 1; ++d) offset += place[d] * op.tensors[t].stride[d];
+        lines[t] = op.tensors[t].at(offset);
+      }
+      body(lines, Range{std::max<int64_t>(0, elements.begin - start),
+                        std::min(width, elements.end - start)});
+      for (int d = first.ndim - 2; d > 0 && ++place[d] == first.shape[d]; --d) place[d] = 0;
     }
-    body(lines);
-    int d = first.ndim - 2;
-    for (; ++place[d] == (d == 1 ? part.places.end : first.shape[d]) && d > 0; --d)
-      place[d] = d == 1 ? part.places.begin : 0;
   }
 }
 

@@ -4,10 +4,12 @@
 namespace cb {
 namespace {
 
-enum { kOut, kPrepared, kPacked, kBias };
+enum { kOut, kPrepared, kPacked, kBias, kSquares };
 
 // With fewer panels than this for each thread, the threads share the parts of a panel's sums too.
 constexpr int64_t kEnoughPanels = 8;
+// The same for the panels of all row blocks, whose parts take more room.
+constexpr int64_t kEnoughBlocks = 2;
 
 class Product {
  public:
@@ -16,15 +18,16 @@ class Product {
         matrix_(op),
         rows_(op.tensors[kOut].shape[0]),
         panels_(matrix_.panels()),
+        blocks_(ceil_div(rows_, kRowBlock)),
         panel_bytes_(matrix_.panel_bytes()),
         threads_(threads) {
-    if (threads > 1 && rows_ <= kRowBlock && panels_ < kEnoughPanels * threads)
+    if (threads > 1 && panels_ * blocks_ < (blocks_ > 1 ? kEnoughBlocks : kEnoughPanels) * threads)
       parts_ = ceil_div(matrix_.depth(), matrix_.part_depth());
   }
 
   void reserve(Op& op) const {
-    op.counters = parts_ > 1 ? panels_ : 0;
-    op.shared_bytes = op.counters * parts_ * rows_ * kPanel * sizeof(float);
+    op.counters = parts_ > 1 ? panels_ * blocks_ : 0;
+    op.shared_bytes = op.counters * parts_ * std::min(rows_, kRowBlock) * kPanel * sizeof(float);
   }
 
   Bytes first_reads(int thread) const {
@@ -33,22 +36,22 @@ class Product {
             own.size() * panel_bytes_ / parts_};
   }
 
-  void run(Team& team) const {
+  void run(Team& team) {
     float* sums = team.scratch<float>(kRowBlock * kSumWidth);
     if (rows_ > 0) parts_ > 1 ? share_parts(team, sums) : share_panels(team, sums);
   }
 
  private:
-  void share_panels(Team& team, float* sums) const {
+  void share_panels(Team& team, float* sums) {
     struct Share {
       Range panels;
       int64_t takes, blocks;
       int64_t size() const { return takes * blocks; }
     };
-    const int64_t take = panels_per_take(panels_ / threads_, rows_);
+    const int64_t take = panels_per_take(panels_, threads_, rows_);
     const auto share_of = [&](int owner) {
       const Range own = Range{0, panels_}.share(owner, threads_);
-      return Share{own, ceil_div(own.size(), take), ceil_div(rows_, kRowBlock)};
+      return Share{own, ceil_div(own.size(), take), blocks_};
     };
     team.share_out(share_of, [&](const Share& share, int64_t i) {
       const int64_t first = share.panels.begin + i % share.takes * take, pass = i / share.takes;
@@ -57,46 +60,54 @@ class Product {
       multiply_rows(matrix_, op_.tensors[kPacked].data, block, panels, {0, matrix_.depth()}, sums);
       team.count(pass ? kRepeatedReads : kFirstReads, panels.size() * panel_bytes_);
       team.count(kActivationReads, block.rows * op_.tensors[kPrepared].width());
-      write(team, panels, {pass * kRowBlock, pass * kRowBlock + block.rows}, sums);
+      write(team, panels, pass, sums);
     });
   }
 
   // Whoever ends a panel's last part adds them up.
-  void share_parts(Team& team, float* sums) const {
-    const int64_t depth = matrix_.part_depth();
-    team.for_each(panels_ * parts_, [&](int64_t item) {
-      const int64_t panel = item / parts_, part = item % parts_;
+  void share_parts(Team& team, float* sums) {
+    const int64_t depth = matrix_.part_depth(), most_rows = std::min(rows_, kRowBlock);
+    team.for_each(panels_ * parts_ * blocks_, [&](int64_t item) {
+      const int64_t pass = item % blocks_, part = item / blocks_ % parts_;
+      const int64_t panel = item / blocks_ / parts_, counter = panel * blocks_ + pass;
+      const RowBlock block = row_block(op_.tensors[kPrepared], pass);
       const auto partial = [&](int64_t of, int64_t row) {
-        return team.shared<float>(op_) + ((panel * parts_ + of) * rows_ + row) * kPanel;
+        return team.shared<float>(op_) + ((counter * parts_ + of) * most_rows + row) * kPanel;
       };
-      multiply_rows(matrix_, op_.tensors[kPacked].data, row_block(op_.tensors[kPrepared], 0),
-                    {panel, panel + 1},
+      multiply_rows(matrix_, op_.tensors[kPacked].data, block, {panel, panel + 1},
                     {part * depth, std::min((part + 1) * depth, matrix_.depth())}, sums);
-      team.count(kFirstReads, panel_bytes_ / parts_);
-      team.count(kActivationReads, rows_ * op_.tensors[kPrepared].width() / parts_);
-      for (int64_t r = 0; r < rows_; ++r) map(kPanel, same, partial(part, r), sums + r * kSumWidth);
-      if (!team.completes(op_, panel, 1, parts_)) return;
-      for (int64_t r = 0; r < rows_; ++r)
+      team.count(pass ? kRepeatedReads : kFirstReads, panel_bytes_ / parts_);
+      team.count(kActivationReads, block.rows * op_.tensors[kPrepared].width() / parts_);
+      for (int64_t r = 0; r < block.rows; ++r)
+        map(kPanel, same, partial(part, r), sums + r * kSumWidth);
+      if (!team.completes(op_, counter, 1, parts_)) return;
+      for (int64_t r = 0; r < block.rows; ++r)
         for (int64_t i = 0; i < kPanel; i += kLanes) {
           F sum = load(partial(0, r) + i);
           for (int64_t of = 1; of < parts_; ++of) sum += load(partial(of, r) + i);
           store(sums + r * kSumWidth + i, sum);
         }
-      write(team, {panel, panel + 1}, {0, rows_}, sums);
+      write(team, {panel, panel + 1}, pass, sums);
     });
   }
 
-  void write(Team& team, Range panels, Range rows, const float* sums) const {
+  void write(Team& team, Range panels, int64_t pass, const float* sums) {
     const Tensor &out = op_.tensors[kOut], &bias = op_.tensors[kBias];
     const SumWriter writer(matrix_, panels, bias.dtype, bias.present() ? bias.data : nullptr);
-    for (int64_t row = rows.begin; row < rows.end; ++row, sums += kSumWidth)
-      writer.write(out.dtype, out.row(row), sums, team);
+    const int64_t first = pass * kRowBlock, rows = std::min(kRowBlock, rows_ - first);
+    for (int64_t r = 0; r < rows; ++r) {
+      if (pass != scaled_pass_) scales_[r] = DeferredNorm(op_, kSquares).scale(first + r);
+      writer.write(out.dtype, out.row(first + r), sums + r * kSumWidth, scales_[r], team);
+    }
+    scaled_pass_ = pass;
   }
 
   const Op& op_;
   const Matrix matrix_;
-  const int64_t rows_, panels_, panel_bytes_, threads_;
+  const int64_t rows_, panels_, blocks_, panel_bytes_, threads_;
   int64_t parts_ = 1;  // That the threads share.
+  int64_t scaled_pass_ = -1;
+  float scales_[kRowBlock];
 };
 
 void check(Op& op) {
@@ -106,6 +117,7 @@ void check(Op& op) {
   op.require(out.width() == matrix.outputs, "out must be as wide as the weight has outputs");
   matrix.check_prepared(op, kPrepared, out.shape[0]);
   op.allow_vector(kBias, "bias", kFloats, matrix.outputs);
+  DeferredNorm::check(op, kSquares);
   Product(op, op.threads).reserve(op);
   op.nanoseconds = matrix.nanoseconds(out.shape[0]), op.announces = true;
 }

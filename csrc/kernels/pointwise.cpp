@@ -45,7 +45,7 @@ void check(Op& op) {
     if (i == kA || op.tensors[i].present())
       op.require(op.need(i, "an operand", kFloats | kIndices, kAnyDims).same_shape(out),
                  "the operands must have the shape of out");
-  cut_second_dimension(op, 3, out.ndim == 2 ? kLineGrain : 1);
+  op.cut = {out.numel(1), kLineGrain, {1, 1, 1}};
 }
 
 // out = Function(a, b), where an absent b is the op's float.
@@ -54,9 +54,8 @@ void run(const Op& op, Team&, Part part) {
   const Tensor &out = op.tensors[kOut], &a = op.tensors[kA], &b = op.tensors[kB];
   const F scalar = splat(op.floats[0]);
   const bool direct = out.step() == 1;
-  const Range columns = out.ndim == 2 ? part.places : Range{0, out.width()};
   alignas(64) float spare[2][kChunk];
-  for_each_line<3>(op, part, [&](char* const* lines) {
+  for_each_line<3>(op, part, [&](char* const* lines, Range columns) {
     for (int64_t first = columns.begin; first < columns.end; first += kChunk) {
       const int64_t count = std::min(kChunk, columns.end - first);
       char* line = lines[kOut] + first * out.step() * size_of(out.dtype);

@@ -1,6 +1,8 @@
 // The two halves of a matrix product, for kernels that arrange their own rows.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/weights.h"
 
 namespace cb {
@@ -25,19 +27,44 @@ void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* li
 // The row stride of a product's sums.
 constexpr int64_t kSumWidth = kMostPanels * kPanel;
 
-// How many panels to take at a time, for a thread that has `share` of them.
-inline int64_t panels_per_take(int64_t share, int64_t rows) {
-  // Fewer, where it would otherwise have too few takes to end together with the others.
-  constexpr int64_t kLeastTakes = 4;
+// How many panels to take at a time, for each of some threads.
+inline int64_t panels_per_take(int64_t panels, int64_t threads, int64_t rows) {
+  // Fewer, where a thread would otherwise have too few takes to end together with the others.
+  const int64_t least_takes = threads * std::clamp<int64_t>(threads, 4, 16);
   // And where the sums of many rows and wide panels would not stay in L1.
   constexpr int64_t kMostSumBytes = 24 << 10;
   const int64_t fitting = kMostSumBytes / (std::clamp<int64_t>(rows, 1, kRowBlock) * kPanel * 4);
-  return std::clamp<int64_t>(share / kLeastTakes, 1, std::min(fitting, kMostPanels));
+  return std::clamp<int64_t>(panels / least_takes, 1, std::min(fitting, kMostPanels));
 }
 
 // sums = block x some panels, over some whole parts of Matrix::part_depth. In product.cpp.
 void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Range panels,
                    Range terms, float* sums);
+
+// A product may take the `squares` of a deferred_rms_norm, and that norm's epsilon as its float.
+class DeferredNorm {
+ public:
+  DeferredNorm(const Op& op, int squares) : op_(op), squares_(op.tensors[squares]) {}
+
+  static void check(const Op& op, int squares) {
+    if (op.tensors[squares].present())
+      op.require(
+          op.need_lines(squares, "squares", only(Dtype::f32), 2).shape[0] == op.tensors[0].shape[0],
+          "each row of out needs a row of squares");
+  }
+
+  // What a token's sums are multiplied by.
+  float scale(int64_t token) const {
+    if (!squares_.present()) return 1;
+    const float total =
+        sum(squares_.width(), same, reinterpret_cast<const float*>(squares_.row(token)));
+    return 1 / std::sqrt(total / Matrix(op_).inputs + float(op_.floats[0]));
+  }
+
+ private:
+  const Op& op_;
+  const Tensor& squares_;
+};
 
 // Stores the sums of some panels in lines of an op's result, plus the line `bias` if there is one.
 class SumWriter {
@@ -48,10 +75,12 @@ class SumWriter {
     if (bias) widen_line(bias_dtype, bias + first_ * size_of(bias_dtype), count_, offsets_);
   }
 
-  void write(Dtype dtype, char* line, const float* sums, Team& team) const {
+  void write(Dtype dtype, char* line, const float* sums, float scale, Team& team) const {
     with_float_type(dtype, [&](auto type) {
       auto* to = reinterpret_cast<decltype(type)*>(line) + first_;
-      map(count_, [](F sum, F offset) { return sum + offset; }, to, sums, offsets_);
+      map(
+          count_, [&](F sum, F offset) { return fma(sum, splat(scale), offset); }, to, sums,
+          offsets_);
     });
     team.wrote(line + first_ * size_of(dtype), count_ * size_of(dtype));
   }

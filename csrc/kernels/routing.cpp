@@ -1,6 +1,6 @@
 // Chooses each token's experts, and mixes their results.
+#include <cfloat>
 #include <cmath>
-#include <numeric>
 
 #include "kernels/lines.h"
 #include "simd/math.h"
@@ -11,16 +11,28 @@ namespace {
 enum { kWeights, kIds, kLogits, kBias };
 enum { kSigmoid, kRenormalize, kGroups, kGroupsKept };
 
-// Moves the `count` best of `order` to its front. Equal ones rank by number.
-void take_best(int32_t* order, int64_t size, int64_t count, const float* merit) {
-  std::partial_sort(order, order + count, order + size, [&](int32_t a, int32_t b) {
-    return merit[a] != merit[b] ? merit[a] > merit[b] : a < b;
-  });
+// Lists the `count` best, and uses their merits up. Equal ones rank by number.
+void take_best(float* merits, int64_t size, int64_t count, int32_t* best) {
+  for (int64_t k = 0; k < count; ++k) {
+    F top = splat(-kInfinity);
+    I where = {};
+    for (int32_t i = 0; i < size; i += kLanes) {
+      const F merit = load_some(merits + i, size - i, -kInfinity);
+      where = merit > top ? lane_numbers() + i : where;
+      top = max(top, merit);
+    }
+    best[k] = reduce(top == reduce_max(top) ? where : I{} + INT32_MAX,
+                     [](I a, I b) { return a < b ? a : b; });
+    merits[best[k]] = -kInfinity;
+  }
 }
 
 void score(const Op& op, const float* logits, int64_t experts, float* scores) {
   if (op.ints[kSigmoid]) return map(experts, sigmoid, scores, logits);
-  const float peak = *std::max_element(logits, logits + experts);
+  F peaks = splat(-kInfinity);
+  for (int64_t i = 0; i < experts; i += kLanes)
+    peaks = max(peaks, load_some(logits + i, experts - i, -kInfinity));
+  const float peak = reduce_max(peaks);
   map(experts, [&](F x) { return exp_bounded(x - peak); }, scores, logits);
   const float total = sum(experts, same, scores);
   map(experts, [&](F x) { return x / total; }, scores, scores);
@@ -33,31 +45,32 @@ float group_merit(const float* merits, int64_t size, bool pair) {
     second = std::max(second, std::min(best, merits[i]));
     best = std::max(best, merits[i]);
   }
-  return pair && size > 1 && second > -kInfinity ? best + second : best;
+  return pair && size > 1 && second > -FLT_MAX ? std::max(best + second, -FLT_MAX) : best;
 }
 
 void run_route(const Op& op, Team& team, Part part) {
   const Tensor &logits = op.tensors[kLogits], &bias = op.tensors[kBias];
   const int64_t experts = logits.width(), chosen = op.tensors[kIds].width();
   const int64_t groups = op.ints[kGroups], kept = op.ints[kGroupsKept], size = experts / groups;
-  float* scores = team.scratch<float>(5 * experts);
+  float* scores = team.scratch<float>(4 * experts);
   float *merits = scores + experts, *group_merits = merits + experts;
-  int32_t *order = reinterpret_cast<int32_t*>(group_merits + experts), *best = order + experts;
+  int32_t* order = reinterpret_cast<int32_t*>(group_merits + experts);
   for (int64_t row = part.rows.begin; row < part.rows.end; ++row) {
     score(op, read_line(logits.dtype, logits.row(row), experts, scores), experts, scores);
     std::fill_n(merits, experts, 0.f);
     if (bias.present()) widen_line(bias.dtype, bias.data, experts, merits);
-    // NaN would break the ordering that sorting relies on.
+    // Even NaN ranks above minus infinity, which marks those that cannot be chosen.
     map(
-        experts, [](F a, F b) { return a + b == a + b ? a + b : splat(-kInfinity); }, merits,
+        experts, [](F a, F b) { return a + b > -FLT_MAX ? a + b : splat(-FLT_MAX); }, merits,
         merits, scores);
-    for (int64_t g = 0; g < groups; ++g)
-      group_merits[g] = group_merit(merits + g * size, size, bias.present());
-    std::iota(best, best + groups, 0);
-    take_best(best, groups, kept, group_merits);
-    for (int64_t g = 0; g < kept; ++g)
-      std::iota(order + g * size, order + (g + 1) * size, best[g] * size);
-    take_best(order, kept * size, chosen, merits);
+    if (kept < groups) {
+      for (int64_t g = 0; g < groups; ++g)
+        group_merits[g] = group_merit(merits + g * size, size, bias.present());
+      take_best(group_merits, groups, kept, order);
+      for (int64_t g = 0; g < groups; ++g)
+        if (group_merits[g] > -kInfinity) std::fill_n(merits + g * size, size, -kInfinity);
+    }
+    take_best(merits, experts, chosen, order);
 
     float total = 1e-20f;
     for (int64_t k = 0; k < chosen; ++k) total += merits[k] = scores[order[k]];
@@ -111,7 +124,7 @@ void check_mix(Op& op) {
   op.require(same_lines(out, shares) && results.shape[0] == out.shape[0] &&
                  results.shape[1] == shares.width() && results.width() == out.width(),
              "results must be [rows, shares, the width of out]");
-  op.cut = {out.width(), kLineGrain, {1, 2}};
+  op.cut = {out.width(), kLineGrain, {1, 1}};
   op.nanoseconds = results.numel() / 4;
 }
 

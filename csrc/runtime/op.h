@@ -66,9 +66,10 @@ struct Tensor {
     return dtype == Dtype::i32 ? as<int32_t>()[offset] : as<int64_t>()[offset];
   }
 
-  int64_t numel() const {
+  // Of the dimensions from `first` on.
+  int64_t numel(int first = 0) const {
     int64_t count = 1;
-    for (int d = 0; d < ndim; ++d) count *= shape[d];
+    for (int d = first; d < ndim; ++d) count *= shape[d];
     return count;
   }
 
@@ -103,8 +104,15 @@ struct Part {
 struct Cut {
   int64_t places = 1;
   int64_t grain = 1;  // A part starts at a multiple of this.
-  // The dimension of each row tensor that the places lie along, or 0 if a part touches all of it.
-  std::array<int8_t, 4> dims = {};
+  // How many elements of each row tensor's row make a place, or 0 if a part touches all of them.
+  // In a longer row, the places start again after the last.
+  std::array<int64_t, 4> spans = {};
+
+  // Those that some places cover, in a row of `size` elements.
+  Range elements(int tensor, Range some, int64_t size) const {
+    return spans[tensor] ? Range{some.begin * spans[tensor], some.end * spans[tensor]}
+                         : Range{0, size};
+  }
 };
 
 struct Op;

@@ -11,6 +11,8 @@ constexpr int64_t kNanosecondsPerThread = 1000;
 // What a chain touches between its first op and its last should stay in L2.
 constexpr int64_t kElementsAtOnce = 32768;
 constexpr int64_t kElementsPerNanosecond = 4;
+// Few rows take so many times as long, since they come from other cores' caches.
+constexpr int64_t kColdFactor = 8;
 
 class Stopwatch {
  public:
@@ -72,7 +74,8 @@ size_t Plan::add_chain(size_t begin) {
     elements += ops[end].tensors[0].numel(), nanoseconds += ops[end].nanoseconds;
   } while (++end < ops.size() && ops[end].chained && ops[end].kernel->run_rows &&
            ops[end].tensors[0].shape[0] == rows);
-  const int64_t worth = std::min<int64_t>(needs_.threads, nanoseconds / kNanosecondsPerThread);
+  const int64_t worth =
+      std::min<int64_t>(needs_.threads, kColdFactor * nanoseconds / kNanosecondsPerThread);
   if (rows > 0 && worth > 2 * rows) {
     phases_.push_back({begin, begin, RowTasks::chain(ops, begin, end, 2 * ceil_div(worth, rows))});
     needs_.counters = std::max(needs_.counters, phases_.back().tasks.counters());

@@ -23,28 +23,37 @@ bool overlap(Bytes a, Bytes b) {
   return a.size && b.size && a.data < b.data + b.size && b.data < a.data + a.size;
 }
 
-// Calls body(bytes) for runs that cover the tensor. They are exact if its lines are contiguous.
+Bytes extent_of(Tensor tensor, Range rows) {
+  tensor.data = tensor.row(rows.begin), tensor.shape[0] = rows.size();
+  return tensor.extent();
+}
+
+// Calls body(bytes) for runs that cover some elements, which are counted along the last dimension
+// first. The runs are exact if the lines are contiguous.
 template <class Body>
-void for_each_run(Tensor tensor, Body&& body) {
-  if (tensor.ndim == 1 || tensor.dense()) return body(tensor.extent());
-  const int64_t count = tensor.stride[0] ? tensor.shape[0] : 1, stride = tensor.stride[0];
-  std::rotate(tensor.shape, tensor.shape + 1, tensor.shape + tensor.ndim);
-  std::rotate(tensor.stride, tensor.stride + 1, tensor.stride + tensor.ndim);
-  --tensor.ndim;
-  for (int64_t i = 0; i < count; ++i, tensor.data = tensor.at(stride)) for_each_run(tensor, body);
+void for_each_run(const Tensor& tensor, Range elements, Body&& body) {
+  if (elements.size() == 0) return;
+  if (tensor.dense())
+    return body(Bytes{tensor.at(elements.begin), elements.size() * size_of(tensor.dtype)});
+  if (tensor.ndim == 1) return body(extent_of(tensor, elements));
+  Tensor row = tensor;
+  std::copy_n(tensor.shape + 1, --row.ndim, row.shape);
+  std::copy_n(tensor.stride + 1, row.ndim, row.stride);
+  for (int64_t size = row.numel(), i = elements.begin / size; i * size < elements.end; ++i) {
+    row.data = tensor.row(i);
+    for_each_run(
+        row,
+        {std::max<int64_t>(0, elements.begin - i * size), std::min(size, elements.end - i * size)},
+        body);
+  }
 }
 
 bool has_few_lines(const Tensor& tensor) { return tensor.numel() <= kMostLines * tensor.width(); }
 
-void narrow(Tensor& tensor, int dim, Range range) {
-  tensor.data = tensor.at(range.begin * tensor.stride[dim]);
-  tensor.shape[dim] = range.size();
-}
-
 // Their size is a power of two of grains, so that the parts of successive ops line up.
 std::vector<Part> parts_of(const Op& op, int64_t rows, int64_t most) {
   if (rows == 0) return {};
-  const int64_t elements = op.tensors[0].numel() / op.tensors[0].shape[0] * rows;
+  const int64_t elements = op.tensors[0].numel(1) * rows;
   const Part whole{{0, rows}, {0, op.cut.places}};
   const bool by_rows = op.cut.places == 1 || rows > kMostTokens;
   const int64_t length = by_rows ? rows : op.cut.places;
@@ -77,7 +86,7 @@ class RowTasks::Builder {
       : made_(made), team_ops_(team_ops, team_ops + count) {
     for (const Op& op : team_ops_)
       if (is_announced(op, 0))
-        for_each_run(op.tensors[0], [&](Bytes run) {
+        for_each_run(op.tensors[0], {0, op.tensors[0].numel()}, [&](Bytes run) {
           for_each_cell(run, [](Cell& cell, int64_t) { cell.announced = true; });
         });
   }
@@ -142,15 +151,23 @@ class RowTasks::Builder {
   template <class Body>
   void for_each_touched(const Op& op, const Part& part, Body&& body) {
     for (size_t i = 0; i < op.tensors.size(); ++i) {
-      Tensor tensor = op.tensors[i];
+      const Tensor& tensor = op.tensors[i];
       if (!tensor.present() || tensor.numel() == 0) continue;
-      const bool by_row = int64_t(i) < op.kernel->row_tensors;
-      if (by_row) narrow(tensor, 0, part.rows);
-      if (by_row && op.cut.dims[i]) narrow(tensor, op.cut.dims[i], part.places);
       const auto visit = [&](Bytes run) {
         for_each_cell(run, [&](Cell& cell, int64_t size) { body(cell, size, writes(op, i)); });
       };
-      by_row&& has_few_lines(tensor) ? for_each_run(tensor, visit) : visit(tensor.extent());
+      if (int64_t(i) >= op.kernel->row_tensors) {
+        visit(tensor.extent());
+        continue;
+      }
+      const int64_t size = tensor.numel(1);
+      const Range own = op.cut.elements(i, part.places, size);
+      const int64_t period = op.cut.elements(i, {0, op.cut.places}, size).size();
+      if (part.rows.size() * own.size() > kMostLines * tensor.width())
+        visit(extent_of(tensor, part.rows));
+      else
+        for (int64_t at = part.rows.begin * size; at < part.rows.end * size; at += period)
+          for_each_run(tensor, {at + own.begin, at + own.end}, visit);
     }
   }
 
@@ -245,8 +262,9 @@ void RowTasks::supply(int task, int64_t row, int64_t amount, Team& team) const {
 }
 
 void RowTasks::run(const Task& task, int64_t row, Team& team) const {
-  for (const auto& [op, part] : task.steps)
+  for (const auto& [op, part] : task.steps) {
     op->kernel->run_rows(*op, team, {{row + part.rows.begin, row + part.rows.end}, part.places});
+  }
   for (int follower : task.followers) supply(follower, row, 1, team);
 }
 

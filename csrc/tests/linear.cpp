@@ -85,6 +85,17 @@ class Linear {
     return out;
   }
 
+  // Of x's RMS norm, whose division is left to the product.
+  Array times_norm(const Array& x, const Array& weight, double epsilon) const {
+    const int64_t rows = x.shape[0];
+    Array weighed(Dtype::f32, {rows, inputs}), squares(Dtype::f32, {rows, inputs / 64});
+    Array prepared(Dtype::u8, {rows, size(1)}), out(Dtype::f32, {rows, outputs});
+    run({op("deferred_rms_norm", {weighed, x, squares, weight}),
+         op("prepare", {weighed, prepared, packed_}, ints_),
+         op("matmul", {out, prepared, packed_, {}, squares}, ints_, {epsilon})});
+    return out;
+  }
+
   // Of x [rows, choices, inputs], with this matrix second in a stack whose first must not be read.
   Array chosen_times(const Array& x) const {
     const int64_t bytes = size(0);
@@ -244,6 +255,28 @@ const Test threads("products do not depend on the number of threads", [] {
       });
     }
   }
+});
+
+const Test deferred("a product finishes a deferred norm, on any number of threads", [] {
+  constexpr int64_t kInputs = 576, kOutputs = 21;
+  for (Format format : {kBf16, kInt4})
+    for (int64_t rows : {1, 50}) {
+      describe("format, rows", {format, rows});
+      const Linear linear(format, even_weights(source_type(format), kOutputs, kInputs));
+      const Array x = exact_activations(Dtype::bf16, rows, kInputs), plain = linear.times(x);
+      Array weight(Dtype::f16, {kInputs});
+      weight.fill(-2);
+      const Array out = linear.times_norm(x, weight, 0.5);
+      for (int64_t row = 0; row < rows; ++row) {
+        double square = 0;
+        for (int64_t k = 0; k < kInputs; ++k) square += std::pow(x[row * kInputs + k], 2) / kInputs;
+        for (int64_t i = row * kOutputs; i < (row + 1) * kOutputs; ++i)
+          expect_element(out, i, -2 * plain[i] / std::sqrt(square + 0.5), 1e-4);
+      }
+      with_threads(11, [&] {
+        expect(linear.times_norm(x, weight, 0.5).same_bits(out), "the bits are the same");
+      });
+    }
 });
 
 const Test grouped("a product with a chosen matrix equals the plain one", [] {

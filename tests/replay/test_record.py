@@ -114,11 +114,69 @@ def test_independent_products_share_a_phase_and_a_layer_needs_no_others():
         return norm.rms_norm(first * second, WEIGHT, 1e-5)
 
     program = check(step)
-    with threads([0] * 64, team.Threads.VIRTUAL_BY_WALL_CLOCK):
+    with threads([0] * 64, virtual=True):
         torch.testing.assert_close(program(1), step(1))
         team.take_phases()
         program(1)
         assert [phase.name for phase in team.take_phases()] == ["add", "matmul", "matmul"]
+
+
+def by_hand(x, of=None):
+    return x * ((x if of is None else of).pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt()
+
+
+def names(program):
+    return [op.name for op in program.graph.ops]
+
+
+def changed_before_it_is_scaled(n):
+    x = X[:n] + 1
+    scale = (x.pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt()
+    return x.mul_(2) * scale
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda n: WEIGHT * by_hand(X[:n].clone()).clone(), ["rms_norm"]),
+        (lambda n: by_hand(X[:n].view(n, 3, 32)) * WEIGHT[:32], ["rms_norm"]),
+        (lambda n: by_hand(X[:n]) * X[:n], ["rms_norm", "mul"]),
+        (lambda n: by_hand(X[:1]) * 2 + X[:n], ["rms_norm", "mul", "add"]),
+        (lambda n: by_hand(X[:n, :48], X[:n, 48:]), ["mul", "mean", "add", "rsqrt", "mul"]),
+        (changed_before_it_is_scaled, ["add", "mul", "mean", "add", "rsqrt", "mul", "mul"]),
+    ],
+)
+def test_a_norm_by_hand_becomes_one_op_and_its_look_alikes_do_not(step, expected):
+    assert names(check(step)) == expected
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_products_finish_a_norm_that_only_they_read(bits, variant):
+    wide, weight = torch.randn(MOST, 640) * torch.logspace(-3, 3, MOST)[:, None], torch.rand(640)
+    dense = linear.pack(torch.randn(70, 640) / 30, bits)
+    experts = linear.pack(torch.randn(5, 70, 640) / 30, bits)
+    ids, bias = torch.randint(5, (MOST, 2)), torch.randn(70)
+
+    def step(n, also_added=False):
+        x = norm.rms_norm(wide[:n], weight, 1e-5)
+        chosen = linear.grouped_linear(x[:, None].expand(n, 2, -1), ids[:n], experts)
+        total = linear.linear(x, dense, bias)[:, None] + chosen
+        return total + x[:, None, :70] if also_added else total
+
+    assert "rms_norm" in names(replay.record(lambda n: step(n, also_added=True), MOST))
+    program = replay.record(step, MOST)
+    assert "rms_norm" not in names(program)
+    whole = program(MOST).clone()
+    # A value that lies between two codes may round the other way.
+    torch.testing.assert_close(whole, step(MOST), rtol=0, atol=2e-3 if bits else 1e-5)
+    with threads([0] * 64, virtual=True):
+        for tokens in (1, 3, 16, MOST):
+            assert torch.equal(program(tokens), whole[:tokens])
+
+
+def test_a_chain_of_row_ops_works_in_one_place():
+    program = check(lambda n: norm.rms_norm((X[:n] + 1).tanh() * 3, WEIGHT, 1e-5).relu() + 1)
+    assert program.memory_bytes == 2 * X.nbytes  # The second holds the result.
 
 
 def test_16_bit_steps_are_no_less_accurate_than_eager():
@@ -146,6 +204,8 @@ MOVES = [
     lambda a, b: linear.linear(a, SQUARE),
     lambda a, b: linear.linear(b, SQUARE).add_(a),
     lambda a, b: a - b.mean(-1, keepdim=True),
+    lambda a, b: a.clone(),
+    lambda a, b: a * (b.pow(2).mean(-1, keepdim=True) + 1e-3).rsqrt() * WEIGHT,
     lambda a, b: (a[:, :8].copy_(b[:, 8:16]), a)[1],
 ]
 
@@ -162,7 +222,7 @@ def test_random_graphs(moves):
         return values[-1], values[len(values) // 2]
 
     check(step)
-    with threads([0] * 9, team.Threads.VIRTUAL_BY_WALL_CLOCK):
+    with threads([0] * 9, virtual=True):
         check(step, counts=(1, 3))
 
 
