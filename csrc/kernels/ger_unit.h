@@ -17,7 +17,7 @@ struct GerTile {
     CB_UNROLL
     for (int i = 0; i < Groups * 2 * Panels; ++i) {
       const int g = i % Groups, v = i / Groups;
-      const auto row = [&](int r) { return load_as<Bytes>(tile.outputs(4 * g + r) + v * kLanes); };
+      const auto row = [&](int r) { return load_as<Octets>(tile.outputs(4 * g + r) + v * kLanes); };
       // This takes the rows in the order of a big-endian CPU.
       if (tile.add)
         __builtin_mma_assemble_acc(&sums[g][v], row(3), row(2), row(1), row(0));
@@ -28,7 +28,7 @@ struct GerTile {
     CB_UNROLL
     for (int r = 0; r < 4 * Groups; ++r) inputs[r] = tile.inputs(r);
     for (int64_t k = 0; k < tile.depth; k += 4 * kPerWord) {
-      Bytes words[Groups][4];
+      Octets words[Groups][4];
       CB_UNROLL
       for (int g = 0; g < Groups; ++g)
         load_transposed([&](int r) { return inputs[4 * g + r] + k; }, words[g]);
@@ -42,9 +42,9 @@ struct GerTile {
         CB_UNROLL
         for (int g = 0; g < Groups; ++g) {
           if constexpr (std::is_same_v<W, BF16>)
-            __builtin_mma_xvbf16ger2pp(&sums[g][v], words[g][word], load_as<Bytes>(from));
+            __builtin_mma_xvbf16ger2pp(&sums[g][v], words[g][word], load_as<Octets>(from));
           else
-            __builtin_mma_xvf32gerpp(&sums[g][v], words[g][word], Bytes(load(from)));
+            __builtin_mma_xvf32gerpp(&sums[g][v], words[g][word], Octets(load(from)));
         }
       }
     }

@@ -26,9 +26,9 @@ CB_INLINE U load_u16(const void* from) {
 
 // Replaces each byte, which is below 16, by its entry in a table that is repeated to fill a vector.
 CB_INLINE U look_up(const char* table, U bytes) {
-  using Bytes = uint8_t __attribute__((vector_size(kLanes * 4)));
-  Bytes entries = {};
-  for (int i = 0; i < kLanes * 4; ++i) entries[i] = table[Bytes(bytes)[i]];
+  using Octets = uint8_t __attribute__((vector_size(kLanes * 4)));
+  Octets entries = {};
+  for (int i = 0; i < kLanes * 4; ++i) entries[i] = table[Octets(bytes)[i]];
   return U(entries);
 }
 

@@ -12,15 +12,15 @@ using Accumulator = __vector_quad;
 
 // Reads four words from each of four rows, and gives a vector for each word, with a row to a lane.
 template <class Row>
-CB_INLINE void load_transposed(Row&& row, Bytes (&words)[4]) {
+CB_INLINE void load_transposed(Row&& row, Octets (&words)[4]) {
   const U a = load_as<U>(row(0)), b = load_as<U>(row(1));
   const U c = load_as<U>(row(2)), d = load_as<U>(row(3));
   const U early[2] = {vec_mergeh(a, c), vec_mergeh(b, d)};
   const U late[2] = {vec_mergel(a, c), vec_mergel(b, d)};
-  words[0] = Bytes(vec_mergeh(early[0], early[1]));
-  words[1] = Bytes(vec_mergel(early[0], early[1]));
-  words[2] = Bytes(vec_mergeh(late[0], late[1]));
-  words[3] = Bytes(vec_mergel(late[0], late[1]));
+  words[0] = Octets(vec_mergeh(early[0], early[1]));
+  words[1] = Octets(vec_mergel(early[0], early[1]));
+  words[2] = Octets(vec_mergeh(late[0], late[1]));
+  words[3] = Octets(vec_mergel(late[0], late[1]));
 }
 
 template <int Bits>
@@ -30,11 +30,11 @@ struct OuterDot : MultiplySum<Bits> {
     // Four accumulators overlay 16 registers, and leave the rest for operands and scales.
     static constexpr int kRows = 8;
 
-    CB_INLINE explicit Unit(const Bytes (&unpacked)[8][2]) : weights_(unpacked) {}
+    CB_INLINE explicit Unit(const Octets (&unpacked)[8][2]) : weights_(unpacked) {}
 
     CB_INLINE void multiply(const int8_t* values, int64_t row_bytes, I (&dots)[kRows][2]) const {
       Accumulator sums[4];
-      Bytes words[2][4];
+      Octets words[2][4];
       CB_UNROLL
       for (int step = 0; step < 8; ++step) {
         CB_UNROLL
@@ -58,7 +58,7 @@ struct OuterDot : MultiplySum<Bits> {
     }
 
    private:
-    const Bytes (&weights_)[8][2];
+    const Octets (&weights_)[8][2];
   };
 };
 

@@ -17,8 +17,8 @@ namespace cb {
 
 using Halfwords = int16_t __attribute__((vector_size(16)));
 using Doublewords = uint64_t __attribute__((vector_size(16)));
-using SignedBytes = int8_t __attribute__((vector_size(16)));
-using Bytes = uint8_t __attribute__((vector_size(16)));
+using SignedOctets = int8_t __attribute__((vector_size(16)));
+using Octets = uint8_t __attribute__((vector_size(16)));
 
 // 16 accumulators cover the latency of the FMA units: two of 6 or 7 cycles, or POWER10's four.
 constexpr int kFloatTileRows = 8;
@@ -34,7 +34,7 @@ CB_INLINE U load_u16(const void* from) {
 }
 
 CB_INLINE U look_up(const char* table, U bytes) {
-  return U(vec_perm(load_as<Bytes>(table), load_as<Bytes>(table), Bytes(bytes)));
+  return U(vec_perm(load_as<Octets>(table), load_as<Octets>(table), Octets(bytes)));
 }
 
 // The values must fit.
@@ -61,7 +61,7 @@ CB_INLINE void store(F16* to, F x) {
 // Unsigned weights times signed activations, four to a lane. simd/generic.h describes the members.
 template <int Bits>
 struct MultiplySum {
-  using Vector = Bytes;
+  using Vector = Octets;
   using Activation = int8_t;
   static constexpr int kTileRows = 4;
   static constexpr int kBlock = 32, kDepth = 4, kLargest = 127;
@@ -69,14 +69,14 @@ struct MultiplySum {
 
   static constexpr int shift(int k) { return k % 4 * 8 + k / 4 * 4; }
   static CB_INLINE Vector unpack(U word, int part) {
-    if (Bits == 8) return Bytes(word) ^ 128;
-    return part ? Bytes(word) >> 4 : Bytes(word) & 15;
+    if (Bits == 8) return Octets(word) ^ 128;
+    return part ? Octets(word) >> 4 : Octets(word) & 15;
   }
-  static CB_INLINE SignedBytes broadcast(const int8_t* from) {
-    return SignedBytes(vec_splats(load_as<int32_t>(from)));
+  static CB_INLINE SignedOctets broadcast(const int8_t* from) {
+    return SignedOctets(vec_splats(load_as<int32_t>(from)));
   }
-  static CB_INLINE I multiply(Vector w, SignedBytes a) { return accumulate(I{}, w, a); }
-  static CB_INLINE I accumulate(I sum, Vector w, SignedBytes a) { return vec_msum(a, w, sum); }
+  static CB_INLINE I multiply(Vector w, SignedOctets a) { return accumulate(I{}, w, a); }
+  static CB_INLINE I accumulate(I sum, Vector w, SignedOctets a) { return vec_msum(a, w, sum); }
   static CB_INLINE F finish(I sum) { return to_float(sum); }
 };
 
