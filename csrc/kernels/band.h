@@ -21,17 +21,17 @@ void for_each_row(const Matrix& matrix, Band band, Team& team, Body&& body) {
   });
 }
 
-// The same, to write. The band at row 0 must come first, since it clears the matrix and stores
-// `trailer` after the last panel: the order of the inputs, or their scales.
+// The same, to write. The band at row 0 must come first, since it clears the matrix and stores the
+// order of its slots.
 template <class Body>
-void fill_band(const Matrix& matrix, Band band, const Tensor& trailer, Team& team, Body&& body) {
+void fill_band(const Matrix& matrix, Band band, const Tensor& order, Team& team, Body&& body) {
   if (band.first == 0) {
     // Panels are shared out as in the product, so each is first touched on the node that reads it.
     const int64_t bytes = matrix.panel_bytes();
     team.for_each(matrix.panels(),
                   [&](int64_t p) { std::memset(band.packed + p * bytes, 0, bytes); });
-    if (team.thread() == 0 && trailer.present())
-      std::memcpy(matrix.order(band.packed), trailer.data, trailer.width() * 4);
+    if (team.thread() == 0 && order.present())
+      std::memcpy(matrix.order(band.packed), order.data, order.width() * 4);
     team.barrier();
   }
   for_each_row(matrix, band, team, body);

@@ -59,7 +59,7 @@ template <int Low, int High, int Group, class Scales, int Zero = 0>
 struct BlockFormat {
   using Tag = typename Scales::Tag;
   using Factor = typename Scales::Factor;
-  static constexpr bool kQuantized = true, kRepacked = true, kEqualized = false;
+  static constexpr bool kQuantized = true, kRepacked = true, kRotated = false;
   static constexpr bool kByteCodes = Low == 8 || Zero == kByTable;
   static constexpr int kBits = Low + High, kRun = 32, kGroups = kRun / Group;
   static constexpr int kTags = Scales::kTags, kFactors = Scales::kFactors;
@@ -139,10 +139,7 @@ struct BlockFormat {
     }
 
     CB_INLINE typename Dot::Vector unpack(int step, int half) const {
-      if constexpr (Dot::kDepth == 4)
-        return typename Dot::Vector(bytes(step, half));
-      else
-        return to_float(I(bytes(step / 4, half) << (24 - step % 4 * 8)) >> 24);
+      return vector_of_bytes<Dot>(bytes(step * Dot::kDepth / 4, half), step);
     }
 
     const char* table;

@@ -44,8 +44,15 @@ inline void choose_input_scales(const Tensor& weight, float* scales, Team& team)
     std::nth_element(sorted, sorted + inputs / 2, sorted + inputs);
     const float median = sorted[inputs / 2];
     // Large weights are left alone, as their activations may be large too; huge ones cannot grow.
-    for (int64_t k = 0; k < inputs; ++k)
-      scales[k] = scales[k] < median && median < 1e35f ? std::max(scales[k] / median, kLeast) : 1;
+    // Inputs whose weights are all zero get a scale of zero, which keeps them so. The signs are
+    // random, or else rotating would gather a mean of the activations in one place.
+    uint32_t random = 1;
+    for (int64_t k = 0; k < inputs; ++k) {
+      const float size = scales[k];
+      random = random * 1664525 + 1013904223;
+      scales[k] = size < median && median < 1e35f ? std::max(size / median, kLeast) : 1;
+      scales[k] *= size == 0 ? 0 : random >> 31 ? -1 : 1;
+    }
   }
   team.barrier();
 }

@@ -1,11 +1,70 @@
-// Float weights on POWER10's outer products. bfloat16 has an instruction of its own, at twice the
-// rate. float16 is widened, since its instruction would cost the activations their range.
+// Products on POWER10's outer products.
 #pragma once
 
 #include "kernels/unit_tiles.h"
 
 namespace cb {
 
+template <int Bits, class Scaler>
+class CoarseUnit<OuterDot<Bits>, Scaler> {
+ public:
+  static constexpr bool kPresent = true;
+  static constexpr int kPanels = 2, kFewRows = 3;
+
+  explicit CoarseUnit(int64_t rows) : rows_(rows / 4 * 4) {}
+
+  template <class Ahead>
+  CB_INLINE int64_t multiply(const Octets (*const* weights)[2], const Scaler* scalers, int panels,
+                             int pieces, Ahead& ahead) const {
+    ahead.spread_over(ceil_div(rows_, 8));
+    for (int64_t row = 0; row < rows_; row += 8) {
+      ahead.step();
+      with_constant<2>(std::min<int64_t>(2, (rows_ - row) / 4), [&](auto n) {
+        with_constant<kPanels>(
+            panels, [&](auto m) { tile<decltype(n)::value, m>(weights, scalers, row, pieces); });
+      });
+    }
+    return rows_;
+  }
+
+ private:
+  // Two groups of four rows by two panels are all eight accumulators.
+  template <int Groups, int Panels>
+  static __attribute__((noinline)) void tile(const Octets (*const* weights)[2],
+                                             const Scaler* scalers, int64_t row, int pieces) {
+    const auto* runs = scalers->runs + row;
+    Accumulator sums[Groups][2 * Panels];
+    CB_UNROLL
+    for (int i = 0; i < Groups * 2 * Panels; ++i)
+      __builtin_mma_xxsetaccz(&sums[i % Groups][i / Groups]);
+    for (int64_t k = 0; k < pieces * 32; k += 16) {
+      Octets words[Groups][4];
+      CB_UNROLL
+      for (int g = 0; g < Groups; ++g)
+        load_transposed([&](int r) { return runs[4 * g + r].values + k; }, words[g]);
+      CB_UNROLL
+      for (int i = 0; i < 4 * 2 * Panels; ++i) {
+        const int word = i / (2 * Panels), v = i % (2 * Panels);
+        const auto w = load_as<Octets>(weights[v / 2][k / 4 + word] + v % 2);
+        CB_UNROLL
+        for (int g = 0; g < Groups; ++g) __builtin_mma_xvi8ger4pp(&sums[g][v], words[g][word], w);
+      }
+    }
+    CB_UNROLL
+    for (int i = 0; i < Groups * 2 * Panels; ++i) {
+      const int g = i % Groups, v = i / Groups;
+      I dots[4];
+      __builtin_mma_disassemble_acc(dots, &sums[g][v]);
+      CB_UNROLL
+      for (int r = 0; r < 4; ++r) scalers[v / 2].add(row + 4 * g + r, v % 2, to_float(dots[r]));
+    }
+  }
+
+  const int64_t rows_;
+};
+
+// bfloat16 has an instruction of its own, at twice the rate of float32. float16 is widened, since
+// its instruction would cost the activations their range.
 struct GerTile {
   // Two groups of rows by two panels are all eight accumulators.
   static constexpr int kGroupRows = 4, kMostGroups = 2;

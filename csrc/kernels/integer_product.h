@@ -109,30 +109,20 @@ class IntegerProduct {
   using Tiles = IntegerTiles<Dot, Form::kGroups, Form::kOffset>;
 
  public:
-  // c[rows][panels * kPanel] (+)= runs x panels, over some of the inputs. The panels advance
-  // together: most cores read several streams faster than one, and each run of activations is used
-  // again while it is in L1.
+  // sums[panel][row] += runs x panels, over some of the inputs. The panels advance together: most
+  // cores read several streams faster than one, and each run of activations is used again while it
+  // is in L1.
   static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
-                       int64_t panel_bytes, Range inputs, float* c, int64_t c_stride, bool add) {
+                       int64_t panel_bytes, Range inputs, F (*sums)[2]) {
     const Range own{inputs.begin / Form::kRun, ceil_div(inputs.end, Form::kRun)};
     const Panels all{form, first, panel_bytes, panels, own};
     runs += own.begin * rows;
-    F sums[kMostPanels * kRowBlock][2];
-    std::memset(sums, 0, panels * rows * sizeof sums[0]);
     if (rows == 1 && reads_one_stream_best)
       one_stream(runs, all, sums);
     else if (rows <= Form::kFewRows)
       with_constant<Form::kFewRows>(rows, [&](auto n) { few_rows<n>(runs, all, sums); });
     else
       many_rows(rows, runs, all, sums);
-    for (int64_t p = 0; p < panels; ++p)
-      for (int64_t r = 0; r < rows; ++r)
-        for (int half = 0; half < 2; ++half) {
-          F sum = sums[p * rows + r][half];
-          if (Form::kEqualized) sum *= load_as<F>(first + p * all.bytes + half * sizeof(F));
-          float* to = c + r * c_stride + p * kPanel + half * kLanes;
-          store(to, add ? load(to) + sum : sum);
-        }
   }
 
  private:

@@ -34,35 +34,30 @@ void pack_floats(const Tensor& weight, int64_t first, int outputs, T* panel) {
 // Fills one half of a panel. Returns false if a weight is not finite.
 template <class Form>
 bool pack_integers(const Tensor& weight, const float* input_scales, int64_t first, int half,
-                   char* panel, Team& team) {
-  const int64_t inputs = weight.width(), padded = round_up(inputs, Form::kGroup);
-  float* across = team.scratch<float>(padded * kLanes + inputs);
-  std::fill_n(across, padded * kLanes, 0.f);
-  float* row = across + padded * kLanes;
-  for (int lane = 0; lane < std::min<int64_t>(kLanes, weight.shape[0] - first); ++lane) {
-    map(
-        inputs, [](F value, F scale) { return value / scale; }, row,
-        read_line(weight.dtype, weight.row(first + lane), inputs, row), input_scales);
-    for (int64_t k = 0; k < inputs; ++k) across[k * kLanes + lane] = row[k];
-  }
-  F peak = {};
-  I not_finite = {};
-  for (int64_t k = 0; k < inputs; ++k) {
-    const F size = abs(load(across + k * kLanes));
-    peak = max(peak, size);
-    not_finite |= ~(size < kInfinity);
-  }
-  if (any(not_finite)) return false;
-  const F scale = peak / kLargestWeight<Form>, inverse = scale > 0x1p-126f ? 1.f / scale : F{};
-  store_as(panel + half * sizeof(F), scale);
-  auto* group = reinterpret_cast<typename Form::Group*>(panel + Form::kHeader);
-  for (int64_t start = 0; start < padded; start += Form::kGroup, ++group) {
-    F weights[Form::kGroup];
-    for (int k = 0; k < Form::kGroup; ++k)
-      weights[k] = load(across + (start + k) * kLanes) * inverse;
-    const GroupQuantizer<Form> quantizer(weights);
-    store_as(group->tags, load_as<U>(group->tags) | (quantizer.tag() << (16 * half)));
-    quantizer.write_codes(*group, half);
+                   char* panel) {
+  const int64_t lanes = std::min<int64_t>(kLanes, weight.shape[0] - first);
+  for (int64_t start = 0; start < weight.width(); start += Form::kRun) {
+    const int64_t count = std::min<int64_t>(Form::kRun, weight.width() - start);
+    alignas(64) float rows[kLanes][Form::kRun] = {};
+    for (int lane = 0; lane < lanes; ++lane) {
+      const char* line = weight.at((first + lane) * weight.stride[0] + start);
+      map(
+          count, [](F value, F scale) { return value / (scale == 0 ? splat(1) : scale); },
+          rows[lane], read_line(weight.dtype, line, count, rows[lane]), input_scales + start);
+      rotate(rows[lane], Form::padded(count));
+    }
+    F weights[Form::kRun / kLanes][kLanes];
+    I not_finite = {};
+    for (int i = 0; i < Form::padded(count) / kLanes; ++i) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        weights[i][lane] = load(rows[lane] + i * kLanes);
+        not_finite |= ~(abs(weights[i][lane]) < kInfinity);
+      }
+      transpose(weights[i]);
+    }
+    if (any(not_finite)) return false;
+    GroupQuantizer<Form>::write(reinterpret_cast<F*>(weights), Form::padded(count),
+                                panel + Form::stream_at(start / Form::kRun), half);
   }
   return true;
 }
@@ -70,8 +65,8 @@ bool pack_integers(const Tensor& weight, const float* input_scales, int64_t firs
 void check_pack(Op& op) {
   const Matrix matrix(op);
   matrix.check_packed(op, kPacked);
-  op.require(!matrix.repacked(), "this format is for repack");
-  const unsigned dtypes = matrix.equalized() ? kFloats : only(Dtype(matrix.format));
+  op.require(!matrix.repacked() && !matrix.slots, "this format is for repack");
+  const unsigned dtypes = matrix.rotated() ? kFloats : only(Dtype(matrix.format));
   const Tensor& weight = op.need_lines(kWeight, "the weight", dtypes, 2);
   op.require(weight.shape[0] == matrix.outputs && weight.width() == matrix.inputs,
              "the weight must be [outputs, inputs]");
@@ -82,16 +77,15 @@ void run_pack(const Op& op, Team& team) {
   const Matrix matrix(op);
   const Tensor& weight = op.tensors[kWeight];
   float* input_scales = matrix.input_scales(op.tensors[kPacked].data);
-  if (matrix.equalized()) choose_input_scales(weight, input_scales, team);
+  if (matrix.rotated()) choose_input_scales(weight, input_scales, team);
   matrix.visit([&](auto form) {
     using Form = decltype(form);
     team.for_each(matrix.panels(), [&](int64_t p) {
       char* panel = op.tensors[kPacked].data + p * matrix.panel_bytes();
       std::memset(panel, 0, matrix.panel_bytes());
-      if constexpr (Form::kEqualized) {
+      if constexpr (Form::kRotated) {
         for (int half = 0; half < 2; ++half)
-          if (!pack_integers<Form>(weight, input_scales, p * kPanel + half * kLanes, half, panel,
-                                   team))
+          if (!pack_integers<Form>(weight, input_scales, p * kPanel + half * kLanes, half, panel))
             team.fail("a weight that holds NaN or infinity cannot be quantized");
       } else if constexpr (!Form::kRepacked) {
         pack_floats(weight, p * kPanel, std::min<int64_t>(kPanel, matrix.outputs - p * kPanel),
@@ -105,27 +99,15 @@ enum { kOut, kIds, kTable };
 
 template <class Form>
 void unpack_row(Form form, const char* panel, int output, int64_t inputs, float* to) {
-  if constexpr (kIsBlockFormat<Form>) {
+  if constexpr (Form::kQuantized) {
     for (int64_t start = 0; start < inputs; start += Form::kRun) {
+      const int64_t count = std::min<int64_t>(Form::kRun, inputs - start);
       float values[Form::kRun];
-      Form::read_run(panel, start / Form::kRun, output, values);
-      std::copy_n(values, std::min<int64_t>(Form::kRun, inputs - start), to + start);
-    }
-  } else if constexpr (Form::kQuantized) {
-    for (int64_t start = 0; start < inputs; start += Form::kRun) {
-      F scales, zeros;
-      Form::read_tags(panel + form.tags_at(start / Form::kRun), output / kLanes, scales, zeros);
-      float scale = scales[output % kLanes];
-      if (Form::kEqualized) scale *= load_as<float>(panel + output * sizeof(float));
-      constexpr int kBias = kCodeBias<typename Form::Dot>;
-      const float zero = Form::kZeroPoints ? zeros[output % kLanes] * Form::kOffsetUnit - kBias : 0;
-      const char* codes = panel + form.codes_at(start / Form::kRun);
-      for (int k = 0; k < std::min<int64_t>(Form::kRun, inputs - start); ++k) {
-        const uint32_t bits =
-            load_as<uint32_t>(codes + (k / Form::kPerWord * kPanel + output) * 4) >>
-            Form::Dot::shift(k % Form::kPerWord);
-        to[start + k] = scale * ((Form::kBits == 4 ? int(bits & 15) : int8_t(bits)) - zero);
-      }
+      if constexpr (Form::kRotated)
+        form.read_run(panel, start / Form::kRun, output, Form::padded(count), values);
+      else
+        form.read_run(panel, start / Form::kRun, output, values);
+      std::copy_n(values, count, to + start);
     }
   } else if constexpr (Form::kRepacked) {
     for (int64_t k = 0; k < inputs; k += kLanes) {
@@ -173,7 +155,7 @@ void run_embedding(const Op& op, Team& team, Part part) {
     const int32_t* order = matrix.order(op.tensors[kTable].data);
     for (int64_t k = 0; k < matrix.slots; ++k)
       if (uint32_t(order[k]) < matrix.inputs) to[order[k]] = slots[k];
-    if (matrix.equalized())
+    if (matrix.rotated())
       map(
           matrix.inputs, [](F value, F scale) { return value * scale; }, to, to,
           matrix.input_scales(op.tensors[kTable].data));

@@ -1,6 +1,7 @@
 // A block of prepared activations times some panels, in every format.
 #include "kernels/product.h"
 
+#include "kernels/coarse_product.h"
 #include "kernels/integer_product.h"
 
 namespace cb {
@@ -76,8 +77,17 @@ void multiply_part(Form form, RowBlock block, const char* packed, Range panels, 
   const char* first = packed + panels.begin * panel_bytes;
   if constexpr (Form::kQuantized) {
     const auto* runs = reinterpret_cast<const typename Form::Run*>(block.runs);
-    IntegerProduct<Form>::multiply(form, block.rows, panels.size(), runs, first, panel_bytes, terms,
-                                   c, kSumWidth, add);
+    F sums[kMostPanels * kRowBlock][2];
+    std::memset(sums, 0, panels.size() * block.rows * sizeof sums[0]);
+    std::conditional_t<kIsCoarse<Form>, CoarseProduct<Form>, IntegerProduct<Form>>::multiply(
+        form, block.rows, panels.size(), runs, first, panel_bytes, terms, sums);
+    for (int64_t p = 0; p < panels.size(); ++p)
+      for (int64_t r = 0; r < block.rows; ++r)
+        for (int half = 0; half < 2; ++half) {
+          const F sum = sums[p * block.rows + r][half];
+          float* to = c + r * kSumWidth + p * kPanel + half * kLanes;
+          store(to, add ? load(to) + sum : sum);
+        }
   } else {
     alignas(64) float more[kRowBlock * kSumWidth];
     multiply_floats(form, block, first, panels.size(), panel_bytes, terms, all_terms,
@@ -92,7 +102,7 @@ void multiply_part(Form form, RowBlock block, const char* packed, Range panels, 
 void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Range panels,
                    Range terms, float* sums) {
   const int64_t depth = matrix.part_depth();
-  matrix.visit([&](auto form) {
+  matrix.visit_product([&](auto form) {
     const bool in_turn = form.kQuantized && block.rows == 1 && reads_one_stream_best;
     const int64_t together = in_turn ? 1 : panels.size();
     for (int64_t p = panels.begin; p < panels.end; p += together, sums += together * kPanel)

@@ -1,90 +1,110 @@
-// Chooses the tag and codes for a group of weights, for kLanes outputs at once. The weights have
-// been divided by their output's scale.
+// Chooses the scale, tags and codes for a group of rotated weights, for kLanes outputs at once.
 #pragma once
+
+#include <cmath>
 
 #include "kernels/weights.h"
 
 namespace cb {
 
-// The largest weight of an output is scaled to this, so that every group scale is below 2.
-template <class Form>
-constexpr float kLargestWeight = Form::kZeroPoints ? 7.f : 127.f;
-
 template <class Form>
 class GroupQuantizer {
  public:
-  explicit GroupQuantizer(const F* weights) : weights_(weights) {
-    F low = {}, high = {};
-    for (int k = 0; k < Form::kGroup; ++k) low = min(low, weights[k]), high = max(high, weights[k]);
-    if (Form::kZeroPoints) {
-      // A grid a little narrower than the range is usually best, but which one is luck: try many.
-      const F middle = (low + high) * 0.5f;
-      for (int i = 0; i < 10; ++i) {
-        const F scale = in_range((high - low) * ((1.04f - 0.02f * i) / 15));
-        const F centred = (7.5f - middle / scale) * (1 / kZeroStep);
-        for (int nudge = -2; nudge <= 2; ++nudge)
-          consider(with_zero(scale, round_to_int(clamp(centred + float(nudge), 0, 60))));
-      }
-    } else {
-      for (int i = 0; i < 6; ++i)
-        consider(scale_tag(in_range(max(high, -low) / (127.2f - 0.4f * i))));
-    }
+  // Fills one half of a zeroed group. It uses the weights up.
+  static void write(F* weights, int count, char* group, int half) {
+    F peak = {};
+    for (int k = 0; k < count; ++k) peak = max(peak, abs(weights[k]));
+    // Their squares are then in range.
+    const F inverse = peak > 1e-36f ? 1.f / peak : F{};
+    for (int k = 0; k < count; ++k) weights[k] *= inverse;
+    const GroupQuantizer own{weights, count, max(peak, splat(1e-36f)), group, half};
+    Form::kBits == 8 ? own.write_bytes() : own.write_nibbles();
   }
 
-  U tag() const { return best_; }
-
-  // Sets the codes in one half of a zeroed group.
-  void write_codes(typename Form::Group& group, int half) const {
-    const Grid grid(best_);
-    for (int word = 0; word < Form::kGroup / Form::kPerWord; ++word) {
-      U bits = {};
-      CB_UNROLL
-      for (int k = 0; k < Form::kPerWord; ++k) {
-        const I code = round_to_int(grid.limit(grid.place(weights_[word * Form::kPerWord + k])));
-        bits |= (U(code) & ((1u << Form::kBits) - 1)) << Form::Dot::shift(k);
-      }
-      store_as(group.codes[word][half], bits);
-    }
-  }
+  const F* weights;  // As shares of the peak.
+  int count;
+  F peak;
+  char* group;
+  int half;
 
  private:
-  struct Grid {
-    explicit Grid(U tag)
-        : inverse(1.f / tag_scale(tag)),
-          zero(Form::kZeroPoints ? tag_zero_steps(tag) * kZeroStep : F{}) {}
-    CB_INLINE F place(F weight) const { return fma(weight, inverse, zero); }
-    static CB_INLINE F limit(F x) {
-      return Form::kZeroPoints ? clamp(x, 0, 15) : clamp(x, -127, 127);
-    }
-    F inverse, zero;
-  };
-
-  static CB_INLINE F in_range(F scale) { return clamp(scale, 0x1.1p-15f, 1.9f); }
-
-  // The tag nearest to `scale` that ends in these zero point bits.
-  static CB_INLINE U with_zero(F scale, I zero_steps) {
-    return ((scale_tag(scale) - U(zero_steps) + (kZeroMask + 1) / 2) & ~kZeroMask) | U(zero_steps);
+  static constexpr int input_of(int strand, int i) {
+    return strand / 2 * kPiece + strand % 2 * 2 + i / 2 * 4 + i % 2;
   }
 
-  CB_INLINE void consider(U tag) {
-    const Grid grid(tag);
-    F squares[4] = {};
-    for (int k = 0; k < Form::kGroup; k += 4) {
+  // The least step from this one on that a bfloat16 scale can give.
+  F storable(F step) const { return F((U(step * peak) + 0xffff) & 0xffff0000); }
+
+  void set(typename Form::Field field, I bits, int width) const {
+    char* word = group + field.word_at;
+    store_as(word, load_as<U>(word) | (U(bits) & ((1u << width) - 1)) << field.shift);
+  }
+
+  void write_bytes() const {
+    F largest = splat(1), squared_norm = {};
+    for (int strand = 0; strand < count / 16; ++strand) {
+      F squares = {};
+      for (int i = 0; i < 16; i += 2) {
+        const F a = weights[input_of(strand, i)], b = weights[input_of(strand, i + 1)];
+        squares += a * a + b * b;
+        largest = max(largest, abs(a + b));
+      }
+      squared_norm = max(squared_norm, squares);
+    }
+    F step = largest / 127;
+    for (int lane = 0; lane < kLanes; ++lane)
+      step[lane] = std::max(step[lane], std::sqrt(squared_norm[lane]) / kLargestNorm);
+    const F scale = storable(step), to_code = peak / scale;
+    store(reinterpret_cast<BF16*>(group) + half * kLanes, scale);
+    for (int k = 0; k < count; ++k)
+      set(Form::code_of(half * kLanes, k), round_to_int(weights[k] * to_code) + Form::kBias, 8);
+  }
+
+  static CB_INLINE F nearest(F place) { return round(clamp(place, -kMiddleNibble, 7)); }
+
+  // Tries every tag. Returns the least squared error, in steps.
+  F choose_tag(int strand, F to_steps, I& best, F& to_code) const {
+    F least = splat(kInfinity);
+    for (int tag = 0; tag < 16; ++tag) {
+      const F factor = to_steps * (1.f / kMultipliers[tag]);
+      F squares[4] = {};
       CB_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const F exact = grid.place(weights_[k + i]), miss = exact - round(grid.limit(exact));
-        squares[i] = fma(miss, miss, squares[i]);
+      for (int i = 0; i < 16; ++i) {
+        const F place = weights[input_of(strand, i)] * factor, miss = place - nearest(place);
+        squares[i % 4] = fma(miss, miss, squares[i % 4]);
+      }
+      const F error = ((squares[0] + squares[1]) + (squares[2] + squares[3])) *
+                      float(kMultipliers[tag] * kMultipliers[tag]);
+      best = error < least ? I{} + tag : best;
+      to_code = error < least ? factor : to_code;
+      least = min(error, least);
+    }
+    return least;
+  }
+
+  // Which scale suits the strands best is luck, so several are tried.
+  void write_nibbles() const {
+    F scale = {}, least = splat(kInfinity), to_code = {};
+    I tag = {};
+    for (float steps : {126.f, 120.f, 114.f}) {
+      const F candidate = storable(splat(1 / steps)), step = candidate / peak;
+      F error = {};
+      for (int strand = 0; strand < count / 16; ++strand)
+        error += choose_tag(strand, 1.f / step, tag, to_code) * step * step;
+      scale = error < least ? candidate : scale;
+      least = min(error, least);
+    }
+    store(reinterpret_cast<BF16*>(group) + half * kLanes, scale);
+    for (int strand = 0; strand < count / 16; ++strand) {
+      choose_tag(strand, peak / scale, tag, to_code);
+      set(Form::tag_of(half * kLanes, strand), tag, 4);
+      for (int i = 0; i < 16; ++i) {
+        const int k = input_of(strand, i);
+        set(Form::code_of(half * kLanes, k),
+            round_to_int(nearest(weights[k] * to_code)) + kMiddleNibble, 4);
       }
     }
-    const F error =
-        ((squares[0] + squares[1]) + (squares[2] + squares[3])) * tag_scale(tag) * tag_scale(tag);
-    best_ = error < least_ ? tag : best_;
-    least_ = min(error, least_);
   }
-
-  const F* weights_;
-  U best_ = {};
-  F least_ = splat(kInfinity);
 };
 
 }  // namespace cb

@@ -27,4 +27,13 @@ struct RunScales {
   F scales[Groups][2], offsets[Groups][2];
 };
 
+// What Dot multiplies at a step, from the four bytes of each output that the step lies in.
+template <class Dot>
+CB_INLINE typename Dot::Vector vector_of_bytes(U bytes, int step) {
+  if constexpr (Dot::kDepth == 4)
+    return typename Dot::Vector(bytes);
+  else
+    return to_float(I(bytes << (24 - step % 4 * 8)) >> 24);
+}
+
 }  // namespace cb

@@ -1,4 +1,4 @@
-// The two places where a variant can put a matrix unit to work. Neither may make a row's result
+// The places where a variant can put a matrix unit to work. None may make a row's result
 // depend on the other rows. A simd header names its specializations' header in CB_UNIT_HEADER.
 #pragma once
 
@@ -26,6 +26,16 @@ constexpr bool kHasUnit<Dot, std::void_t<typename Dot::Unit>> = true;
 // Lives for as long as such Units are in use, for hardware that has to be set up.
 template <class Dot>
 struct UnitSession {};
+
+// The same for a coarse product. A specialization's `multiply` is given one run of up to kPanels
+// panels, hands the exact sums to their scalers, and returns how many rows it took. All have been
+// added when the unit ends.
+template <class Dot, class Scaler>
+struct CoarseUnit {
+  static constexpr bool kPresent = false;
+  static constexpr int kPanels = 1, kFewRows = Dot::kTileRows;
+  explicit CoarseUnit(int64_t /* rows */) {}
+};
 
 // What Dot::unpack adds to an 8-bit code, for instructions that want unsigned weights.
 template <class Dot, class = void>

@@ -5,6 +5,8 @@
 
 #include "kernels/block_formats.h"
 #include "kernels/byte_codes.h"
+#include "kernels/grid_formats.h"
+#include "kernels/rotated_formats.h"
 
 namespace cb {
 
@@ -24,7 +26,7 @@ template <class T>
 struct FloatFormat {
   using Element = T;
   using Unit = FloatUnit<T>;
-  static constexpr bool kQuantized = false, kRepacked = false, kEqualized = false;
+  static constexpr bool kQuantized = false, kRepacked = false, kRotated = false;
   // A run of a panel (8 KiB in 16 bits) stays in L1 while all the rows pass it.
   static constexpr int kRun = 256;
   struct Run {
@@ -43,128 +45,9 @@ struct FloatFormat {
   }
 };
 
-// A group's 16-bit tag is a float from 2^-15 up to 2, with 4 bits of exponent and no sign. Its
-// lowest 6 bits double as the zero point, in quarters, so that zero points take no room.
-constexpr uint32_t kZeroMask = 63;
-constexpr float kZeroStep = 0.25f;
-
-CB_INLINE F tag_scale(U tag) { return F((tag << 11) | (112u << 23)); }
-CB_INLINE F tag_zero_steps(U tag) { return to_float(I(tag & kZeroMask)); }
-// Rounds down. The scale must be in range.
-CB_INLINE U scale_tag(F scale) { return (U(scale) >> 11) & 0xffff; }
-
-// What the formats of integer codes share. Codes of 8 bits are held signed, and of 4 unsigned.
-template <int Bits, class DotProduct>
-struct IntegerCodes {
-  using Dot = DotProduct;
-  static constexpr bool kQuantized = true;
-  static constexpr int kBits = Bits, kPerWord = 32 / Bits, kRun = Dot::kBlock;
-  static constexpr int64_t kRunBytes = kRun / kPerWord * kPanel * sizeof(uint32_t);
-
-  static constexpr int kGroups = 1, kFewRows = Dot::kTileRows;
-  using Run = QuantizedRun<Dot, kGroups>;
-};
-
-// One run of a panel, in such a format.
-template <class Form>
-struct WordWeights : RunScales<1> {
-  using Dot = typename Form::Dot;
-
-  CB_INLINE WordWeights(Form form, const char* panel, int64_t run)
-      : words(reinterpret_cast<decltype(words)>(panel + form.codes_at(run))) {
-    CB_UNROLL
-    for (int half = 0; half < 2; ++half)
-      Form::read_tags(panel + form.tags_at(run), half, scales[0][half], offsets[0][half]);
-  }
-
-  CB_INLINE typename Dot::Vector unpack(int step, int half) const {
-    constexpr int kParts = Form::kPerWord / Dot::kDepth;
-    return Dot::unpack(load_as<U>(words[step / kParts][half]), step % kParts);
-  }
-
-  const uint32_t (*words)[2][kLanes];
-};
-
-// A quantized panel is a float32 scale per output, and then Groups. A weight is
-//   input scale * output scale * group scale * (code - zero point).
-// The input scales follow the last panel, and are applied to the activations.
-template <int Bits, int GroupSize, class Dot>
-struct IntegerFormat : IntegerCodes<Bits, Dot> {
-  static constexpr bool kRepacked = false, kEqualized = true, kZeroPoints = Bits == 4;
-  static constexpr int kGroup = GroupSize, kRuns = kGroup / Dot::kBlock;
-  static constexpr Offset kOffset = kZeroPoints      ? Offset::kZeroPoint
-                                    : kCodeBias<Dot> ? Offset::kConstant
-                                                     : Offset::kNone;
-  static constexpr float kOffsetUnit = kZeroPoints ? kZeroStep : kCodeBias<Dot>;
-  using Weights = WordWeights<IntegerFormat>;
-  static_assert(kGroup % Dot::kBlock == 0);
-
-  struct Group {
-    uint32_t tags[kLanes];  // 16 bits for output i, and above them those for i + kLanes.
-    uint32_t codes[kGroup * Bits / 32][2][kLanes];
-  };
-
-  static constexpr int64_t kHeader = kPanel * sizeof(float), kMostPerRun = sizeof(Group) / kRuns;
-  static int64_t panel_bytes(int64_t inputs) {
-    return round_up(kHeader + ceil_div(inputs, kGroup) * sizeof(Group), 64);
-  }
-  // Where in its panel a run's tags and codes lie.
-  static int64_t tags_at(uint64_t run) { return kHeader + run / kRuns * sizeof(Group); }
-  static int64_t codes_at(uint64_t run) {
-    return tags_at(run) + sizeof(U) + run % kRuns * IntegerFormat::kRunBytes;
-  }
-  static int64_t stream_at(uint64_t run) { return codes_at(run); }
-  // `zero` counts kOffsetUnits, from the codes as Dot::unpack gives them.
-  static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
-    const U own = half ? load_as<U>(tags) >> 16 : load_as<U>(tags) & 0xffff;
-    scale = tag_scale(own), zero = tag_zero_steps(own);
-  }
-};
-
-// 8.25 and 4.5 bits a weight.
-using Int8 = IntegerFormat<8, 64, Dot8>;
-using Int4 = IntegerFormat<4, 32, Dot4>;
-
-// The next two hold the weights of a checkpoint that is already quantized. Where its groups are not
-// whole runs of neighbours, the inputs are sorted into slots by group, and some slots stay empty.
-// The int32 input of each slot then follows the last panel.
-constexpr int kLargestShift = 3, kLargestGroup = 32 << kLargestShift;
-
-// A weight is scale * (code - zero point). A group is 2^shift runs: a tag for each output, and then
-// the codes. A tag is a float32 scale whose lowest byte has made way for the unsigned zero point.
-template <int Bits, class Dot>
-struct GridFormat : IntegerCodes<Bits, Dot> {
-  static constexpr bool kRepacked = true, kEqualized = false, kZeroPoints = true;
-  static constexpr Offset kOffset = Offset::kZeroPoint;
-  static constexpr float kOffsetUnit = 1;
-  using Weights = WordWeights<GridFormat>;
-  static constexpr int64_t kTagBytes = 2 * sizeof(U);
-  static constexpr int64_t kMostPerRun = kTagBytes + GridFormat::kRunBytes;
-
-  explicit GridFormat(int shift) : shift(shift) {}
-  int group() const { return Dot::kBlock << shift; }
-  int64_t panel_bytes(int64_t inputs) const {
-    return round_up(tags_at(ceil_div(inputs, group()) << shift), 64);
-  }
-  int64_t tags_at(int64_t run) const {
-    return (run >> shift) * (kTagBytes + (GridFormat::kRunBytes << shift));
-  }
-  int64_t codes_at(int64_t run) const {
-    return ((run >> shift) + 1) * kTagBytes + run * GridFormat::kRunBytes;
-  }
-  int64_t stream_at(int64_t run) const { return codes_at(run); }
-  static CB_INLINE void read_tags(const char* tags, int half, F& scale, F& zero) {
-    const U own = load_as<U>(tags + half * sizeof(U));
-    scale = F(own & ~0xffu);
-    zero = to_float(I(own & 0xff) - (Bits == 8 ? 128 - kCodeBias<Dot> : 0));
-  }
-
-  int shift;
-};
-
 // A weight is scale * code, with codes in kE4M3. Activations stay floats.
 struct Float8Format {
-  static constexpr bool kQuantized = false, kRepacked = true, kEqualized = false;
+  static constexpr bool kQuantized = false, kRepacked = true, kRotated = false;
   static constexpr int kGroup = 128, kRun = FloatFormat<F16>::kRun;
   struct Run {
     float values[kRun];
@@ -185,7 +68,9 @@ struct Float8Format {
 // lists them in the same order. The float formats have the numbers of their dtypes. Each states:
 //   kQuantized  its product is in integers, so activations are quantized too;
 //   kRepacked   it holds a checkpoint's own codes, and is filled by `repack` or `repack_blocks`;
-//   kEqualized  a scale for each input follows its last panel.
+//   kRotated    its inputs are scaled and rotated.
+// After the last panel come the float32 scale of each input, if it is rotated, and the int32 input of
+// each slot, if there are slots.
 using Formats =
     std::tuple<FloatFormat<float>, FloatFormat<BF16>, FloatFormat<F16>, Int8, Int4,
                GridFormat<8, Dot8>, GridFormat<4, Dot4>, Float8Format, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
@@ -214,6 +99,11 @@ struct Matrix {
       return body(Form(shift));
   }
 
+  template <class Body>
+  auto visit_product(Body&& body) const {
+    return visit([&](auto form) { return as_multiplied(form, body); });
+  }
+
   // How many terms a product has.
   int64_t depth() const { return slots ? slots : inputs; }
   // A product is summed in parts of so many terms, and the parts are added in order. Several
@@ -227,8 +117,8 @@ struct Matrix {
   int64_t panel_bytes() const {
     return visit([&](auto f) { return f.panel_bytes(depth()); });
   }
-  bool equalized() const {
-    return visit([](auto f) { return f.kEqualized; });
+  bool rotated() const {
+    return visit([](auto f) { return f.kRotated; });
   }
   bool repacked() const {
     return visit([](auto f) { return f.kRepacked; });
@@ -239,19 +129,18 @@ struct Matrix {
   // How many scales each output of a quantized matrix has.
   int64_t groups() const {
     return visit([&](auto f) -> int64_t {
-      if constexpr (f.kRepacked) return ceil_div(depth(), f.group());
-      if constexpr (f.kEqualized) return ceil_div(inputs, f.kGroup);
+      if constexpr (f.kRepacked || f.kRotated) return ceil_div(depth(), f.group());
       return 0;
     });
   }
-  int64_t bytes() const { return panels() * panel_bytes() + (equalized() ? inputs : slots) * 4; }
+  int64_t bytes() const { return panels() * panel_bytes() + (rotated() * inputs + slots) * 4; }
   float* input_scales(char* packed) const {
     return reinterpret_cast<float*>(packed + panels() * panel_bytes());
   }
-  int32_t* order(char* packed) const { return reinterpret_cast<int32_t*>(input_scales(packed)); }
+  int32_t* order(char* packed) const { return reinterpret_cast<int32_t*>(input_scales(packed) + rotated() * inputs); }
   // Of prepared activations.
   int64_t row_bytes() const {
-    return visit([&](auto f) {
+    return visit_product([&](auto f) {
       return int64_t(ceil_div(depth(), f.kRun) * sizeof(typename decltype(f)::Run));
     });
   }
@@ -261,7 +150,7 @@ struct Matrix {
 
   void check(const Op& op) const {
     op.require(format < kFormatCount && shift <= kLargestShift && slots >= 0 &&
-                   slots <= (repacked() ? 1 << 28 : 0),
+                   slots <= (repacked() || rotated() ? 1 << 28 : 0),
                "the weight format is unknown");
     op.require(outputs > 0 && inputs > 0 && outputs <= INT32_MAX && inputs <= 1 << 28,
                "a weight needs at least one input and one output");

@@ -16,6 +16,11 @@ struct IntegerDot {
     return Vector(splat(load_as<float>(from)));
   }
 
+  // Multiplies 16-bit sums by factors, and adds neighbours.
+  static CB_INLINE I add_pairs(Vector sums, Vector factors) {
+    return I(_mm256_madd_epi16(sums, factors));
+  }
+
   // Keeps GCC from reordering a chain of sums into a tree, which spills the tile.
   static CB_INLINE Vector in_order(Vector sum) {
     asm("" : "+x"(sum));

@@ -13,6 +13,11 @@ struct IntegerDot {
   static CB_INLINE Vector broadcast(const void* from) {
     return Vector(I{} + load_as<int32_t>(from));
   }
+  // Multiplies 16-bit sums by factors, and adds neighbours.
+  static CB_INLINE I add_pairs(Vector sums, Vector factors) {
+    return I(_mm512_madd_epi16(sums, factors));
+  }
+
   static CB_INLINE Vector in_order(Vector sum) {
     CB_IN_REGISTER(sum);
     return sum;

@@ -51,10 +51,10 @@ struct FloatDot {
   static constexpr int kTileRows = 4;
   static constexpr int kBlock = 32;      // Activations that share a scale.
   static constexpr int kDepth = 1;       // Inputs that one `multiply` covers.
-  static constexpr int kLargest = 4095;  // Of a quantized activation: 32 * 127 * 4095 < 2^24.
+  static constexpr int kLargest = 511;  // Of a quantized activation: 256 * 128 * 511 < 2^24.
 
   // Where the code for the k-th input of a word lies.
-  static constexpr int shift(int k) { return k * Bits; }
+  static constexpr int shift(int k) { return k % 4 * 8 + k / 4 * 4; }
   // The codes for the part-th run of kDepth inputs: unsigned in 4 bits, signed in 8.
   static CB_INLINE F unpack(U word, int part) {
     if (Bits == 4) return to_float(I((word >> shift(part)) & 15));

@@ -4,7 +4,7 @@
 
 #include "simd/sdot.h"
 
-#define CB_UNIT_HEADER "kernels/bfmmla_unit.h"
+#define CB_UNIT_HEADER "kernels/mmla_unit.h"
 
 namespace cb {
 

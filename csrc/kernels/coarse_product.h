@@ -1,0 +1,104 @@
+// Weights with coarse scales times quantized activations. Every tile gives the same integer sum for
+// a run, and the runs are added in order. So a row's result does not depend on the others.
+#pragma once
+
+#include "kernels/byte_tiles.h"
+#include "kernels/pair_tiles.h"
+#include "kernels/weights.h"
+#include "runtime/cpuid.h"
+
+namespace cb {
+
+template <class Form>
+class CoarseProduct {
+  using Run = typename Form::Run;
+  using Scaler = RunScaler<Form::kRun, Form::kOffset>;
+  using Tiles = std::conditional_t<kPairSums, PairTiles<Form::kRun, Form::kOffset, Form::kBits>,
+                                   ByteTiles<Form::kRun, Form::kOffset>>;
+
+ public:
+  // sums[panel][row] += runs x panels, over some of the inputs.
+  static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
+                       int64_t panel_bytes, Range inputs, F (*sums)[2]) {
+    const Panels all{form, first, panel_bytes, panels, {inputs.begin, Form::padded(inputs.end)}};
+    runs += inputs.begin / Form::kRun * rows;
+    if (rows == 1 && reads_one_stream_best)
+      few_rows<1, true>(runs, all, sums);
+    else if (rows <= Tiles::kFewRows)
+      with_constant<Tiles::kFewRows>(rows, [&](auto n) { few_rows<n, false>(runs, all, sums); });
+    else
+      many_rows(rows, runs, all, sums);
+  }
+
+ private:
+  struct Panels {
+    const char* operator[](int64_t p) const { return first + p * bytes; }
+    int pieces_from(int64_t k) const { return std::min<int64_t>(Form::kRun, inputs.end - k) / kPiece; }
+    // Past its end, a stream goes on in the same panel of the next take.
+    int64_t onward(int64_t offset) const {
+      return offset < bytes ? offset : offset + (count - 1) * bytes;
+    }
+
+    Form form;
+    const char* first;
+    int64_t bytes, count;
+    Range inputs;
+  };
+
+  // The panels advance together, since most cores read several streams faster than one.
+  template <int Rows, bool OneStream>
+  static __attribute__((noinline)) void few_rows(const Run* runs, const Panels panels,
+                                                 F (*sums)[2]) {
+    constexpr int64_t kPieceBytes = Form::kRunBytes * kPiece / Form::kRun;
+    for (int64_t k = panels.inputs.begin; k < panels.inputs.end; k += Form::kRun, runs += Rows) {
+      const int64_t run = uint64_t(k) / Form::kRun;
+      typename Tiles::Total totals[kMostPanels][Rows][2];
+      for (int64_t p = 0; p < panels.count; ++p) {
+        CB_UNROLL
+        for (int v = 0; v < 2 * Rows; ++v) totals[p][v / 2][v % 2] = typename Tiles::Total{};
+      }
+      for (int i = 0, pieces = panels.pieces_from(k); i < pieces; ++i) {
+        const int64_t ahead = panels.onward(panels.form.stream_at(run) + i * kPieceBytes +
+                                            (OneStream ? 2 : 1) * kStreamAhead);
+        for (int64_t p = 0; p < panels.count; ++p) {
+          CB_UNROLL
+          for (int64_t line = 0; line < kPieceBytes; line += 64)
+            OneStream ? __builtin_prefetch(panels[p] + ahead + line, 0, 0)
+                      : fetch(panels[p] + ahead + line);
+          // Otherwise the activations are hoisted out of this loop, and spilled.
+          const Run* own = runs;
+          asm("" : "+r"(own) : "r"(p));
+          Tiles::template add_piece<Rows>(own, i, panels.form.piece(panels[p], run, i), totals[p]);
+        }
+      }
+      for (int64_t p = 0; p < panels.count; ++p) {
+        const Scaler scaler{panels.form.scales(panels[p], run), runs, sums + p * Rows};
+        CB_UNROLL
+        for (int v = 0; v < 2 * Rows; ++v)
+          scaler.add(v / 2, v % 2, Tiles::finish(totals[p][v / 2][v % 2]));
+      }
+    }
+  }
+
+  // Unpacks each run of weights once, into L1, and all the rows pass it.
+  static __attribute__((noinline)) void many_rows(int64_t rows, const Run* runs,
+                                                  const Panels panels, F (*sums)[2]) {
+    Tiles tiles(rows);
+    for (int64_t k = panels.inputs.begin; k < panels.inputs.end; k += Form::kRun, runs += rows)
+      for (int64_t p = 0; p < panels.count; p += Tiles::kPanels) {
+        const int64_t run = uint64_t(k) / Form::kRun;
+        const int count = std::min<int64_t>(Tiles::kPanels, panels.count - p);
+        Scaler scalers[Tiles::kPanels];
+        for (int i = 0; i < count; ++i) {
+          tiles.unpack(i, panels.form, panels[p + i], run, panels.pieces_from(k));
+          scalers[i] = {panels.form.scales(panels[p + i], run), runs, sums + (p + i) * rows};
+        }
+        const int64_t next = panels.form.stream_at(run + 1);
+        RunAhead ahead(panels[p] + (next + 64 < panels.bytes ? next : panels.count * panels.bytes),
+                       Form::kRunBytes + 64, count, panels.bytes);
+        tiles.multiply(scalers, count, panels.pieces_from(k), ahead);
+      }
+  }
+};
+
+}  // namespace cb

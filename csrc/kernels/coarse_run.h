@@ -1,0 +1,114 @@
+// What the coarse products share. Their runs are 128 or 256 inputs, which are summed exactly in
+// integers and scaled once. A run is read in pieces of 32 inputs.
+#pragma once
+
+#include "kernels/quantized_run.h"
+
+namespace cb {
+
+constexpr int kPiece = 32;
+
+// x86 without VNNI adds pairs of products in 16 bits, and widening those sums costs as much as a
+// product. So they are widened once for each piece, and each sums a strand: inputs 0, 1, 4, 5 ...
+// or 2, 3, 6, 7 ... of the piece.
+constexpr bool kPairSums = kLimitsPairs<Dot8>;
+constexpr int strand_of(int input) { return input / kPiece * 2 + input / 2 % 2; }
+// A product of two strands of bytes fits 16 bits if neither has a norm above 181. Rounding adds at
+// most 2 to this.
+constexpr float kLargestNorm = 179;
+
+constexpr int kMiddleNibble = 8, kActivationBias = 128;
+// For pair sums, more rows than this unpack the weights first.
+constexpr int kFewPairRows = 4;
+// Whether pair sums take activations that have the bias, or codes that are unsigned.
+constexpr bool has_bias(int bits, int64_t rows) {
+  return kPairSums && (bits == 8 || rows > kFewPairRows);
+}
+
+template <int Length>
+struct CoarseRun {
+  Dot8::Activation values[Length];
+  float scale;
+  float offset;  // Minus the sum of the values, before any bias.
+  // For pair sums with no bias: kMiddleNibble times the same for each strand.
+  int16_t starts[Length / kPiece][2];
+  char up_to_a_line[56 - sizeof starts];
+};
+
+template <class Form>
+constexpr bool kIsCoarse = false;
+
+using ByteVector = uint8_t __attribute__((vector_size(sizeof(U))));
+using ShortVector = uint16_t __attribute__((vector_size(sizeof(U))));
+
+// One piece of a panel. A 32-bit word belongs to one output, and its bytes to four neighbouring
+// inputs. The high nibbles belong to the next four. `Flip` turns stored bytes into those that the
+// product takes.
+template <int Bits, bool Multiplied, int Flip = 0>
+struct Piece {
+  static constexpr bool kMultiplied = Multiplied;
+
+  CB_INLINE U codes(int quad, int half) const {
+    const auto bytes = load_as<ByteVector>(words + (quad * Bits / 8 * 2 + half) * sizeof(U));
+    return U(Bits == 8 ? bytes ^ Flip : quad % 2 ? bytes >> 4 : bytes & 15);
+  }
+
+  // A weight of a multiplied piece is (code - kMiddleNibble) * the multiplier of its strand.
+  CB_INLINE U multipliers(int half) const {
+    using Signed = int16_t __attribute__((vector_size(sizeof(U))));
+    return Multiplied ? U(Signed(multiplier_bytes[half]) >> 8) : U{} + 0x10001;
+  }
+
+  // The weights with the bias that Dot8 wants, or the plain codes.
+  CB_INLINE U bytes(int quad, int half) const {
+    if constexpr (!Multiplied) {
+      return codes(quad, half);
+    } else if constexpr (kCodeBias<Dot8> == 0) {
+      return U((ByteVector(codes(quad, half)) - kMiddleNibble) *
+               ByteVector(multiplier_bytes[half]));
+    } else {  // x86 multiplies no bytes. But both results are bytes, so the carries cancel.
+      const auto multiplier = ShortVector(multipliers(half));
+      return U(ShortVector(codes(quad, half)) * multiplier +
+               (0x8080 - multiplier * (0x101 * kMiddleNibble)));
+    }
+  }
+
+  const char* words;
+  U multiplier_bytes[2] = {};  // For each code, that of its strand.
+};
+
+// Adds a run's integer sums, for the rows of one panel, to those of the earlier runs.
+template <int Length, Offset kOffset>
+struct RunScaler {
+  CB_INLINE void add(int64_t row, int half, F dot) const {
+    const CoarseRun<Length>& run = runs[row];
+    if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), splat(run.offset), dot);
+    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], splat(run.offset), dot);
+    sums[row][half] = fma(dot, of.scales[0][half] * run.scale, sums[row][half]);
+  }
+
+  RunScales<1> of;
+  const CoarseRun<Length>* runs;
+  F (*sums)[2];
+};
+
+// Fetches the next run of some panels, a little at each step of this one.
+class RunAhead {
+ public:
+  RunAhead(const char* next, int64_t bytes, int64_t panels, int64_t panel_bytes)
+      : next_(next), end_(next + bytes), panels_(panels), panel_bytes_(panel_bytes) {}
+
+  void spread_over(int steps) { lines_ = (int(end_ - next_) + 64 * steps - 1) / (64 * steps); }
+
+  CB_INLINE void step() {
+    for (int i = lines_; i > 0 && next_ < end_; --i, next_ += 64)
+      for (int64_t p = 0; p < panels_; ++p) fetch(next_ + p * panel_bytes_);
+  }
+
+ private:
+  const char *next_, *const end_;
+  const int64_t panels_, panel_bytes_;
+  int lines_ = 0;
+};
+
+}  // namespace cb
