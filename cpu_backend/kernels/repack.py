@@ -50,13 +50,13 @@ class Source(ABC):
     def layout(self) -> Hashable:
         """Neighbouring rows share a segment if this is equal."""
 
-    @abstractmethod
     def format_with(self, others: Sequence[Self]) -> Format | None:
         """For one segment of each matrix in a stack. None if plain values are the best."""
+        return None
 
-    @abstractmethod
     def fill(self, data: torch.Tensor, matrix: Dimensions, form: Format, bands: Bands) -> None:
         """Packs one segment, whose sources all have this one's layout."""
+        raise NotImplementedError("a source that names a format must fill it")
 
     def _values_as_packed(self, form: Format, rows: torch.Tensor) -> torch.Tensor:
         """So that only the kernels need to know what the codes mean."""

@@ -15,9 +15,9 @@ class GroupQuantizer {
     F peak = {};
     for (int k = 0; k < count; ++k) peak = max(peak, abs(weights[k]));
     // Their squares are then in range.
-    const F inverse = peak > 1e-36f ? 1.f / peak : F{};
+    const F inverse = peak > kLeastPeak ? 1.f / peak : F{};
     for (int k = 0; k < count; ++k) weights[k] *= inverse;
-    const GroupQuantizer own{weights, count, max(peak, splat(1e-36f)), group, half};
+    const GroupQuantizer own{weights, count, max(peak, splat(kLeastPeak)), group, half};
     Form::kBits == 8 ? own.write_bytes() : own.write_nibbles();
   }
 
@@ -28,12 +28,19 @@ class GroupQuantizer {
   int half;
 
  private:
+  // A group with a smaller one is zero, since its scale would be subnormal.
+  static constexpr float kLeastPeak = 1e-35f;
+
   static constexpr int input_of(int strand, int i) {
     return strand / 2 * kPiece + strand % 2 * 2 + i / 2 * 4 + i % 2;
   }
 
   // The least step from this one on that a bfloat16 scale can give.
   F storable(F step) const { return F((U(step * peak) + 0xffff) & 0xffff0000); }
+
+  void set_scale(F scale) const {
+    store(reinterpret_cast<BF16*>(group) + half * kLanes, peak > kLeastPeak ? scale : F{});
+  }
 
   void set(typename Form::Field field, I bits, int width) const {
     char* word = group + field.word_at;
@@ -55,7 +62,7 @@ class GroupQuantizer {
     for (int lane = 0; lane < kLanes; ++lane)
       step[lane] = std::max(step[lane], std::sqrt(squared_norm[lane]) / kLargestNorm);
     const F scale = storable(step), to_code = peak / scale;
-    store(reinterpret_cast<BF16*>(group) + half * kLanes, scale);
+    set_scale(scale);
     for (int k = 0; k < count; ++k)
       set(Form::code_of(half * kLanes, k), round_to_int(weights[k] * to_code) + Form::kBias, 8);
   }
@@ -94,7 +101,7 @@ class GroupQuantizer {
       scale = error < least ? candidate : scale;
       least = min(error, least);
     }
-    store(reinterpret_cast<BF16*>(group) + half * kLanes, scale);
+    set_scale(scale);
     for (int strand = 0; strand < count / 16; ++strand) {
       choose_tag(strand, peak / scale, tag, to_code);
       set(Form::tag_of(half * kLanes, strand), tag, 4);

@@ -72,7 +72,7 @@ def _packed_bytes(matrix: Matrix, settings: ModelConfig, quantized: float) -> in
     *stacked, outputs, inputs = matrix.weight.shape
     size = math.prod(stacked) * packed_bytes(outputs, inputs, matrix.weight.dtype, matrix.bits)
     scheme = methods.checkpoint_scheme(settings)
-    if scheme is None or matrix.bits:
+    if scheme is None or (matrix.bits and not (scheme.version and scheme.packed_bits)):
         return size
     if bits := scheme.packed_bits.get(_role_name(matrix)):
         return round(matrix.weight.numel() * bits / 8)

@@ -18,7 +18,7 @@ GGUF = "cpu_gguf"
 MXFP4 = "cpu_mxfp4"
 """What gpt-oss calls mxfp4. Under that name, vLLM would load it into a layout for GPUs."""
 EXPORTED = {"cpu_int8": 8, "cpu_int4": 4}
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 _COMPRESSIONS = (
     "dense",
     "mixed-precision",
@@ -60,6 +60,8 @@ class Scheme:
     """What a group's scale takes once it is packed."""
     packed_bits: Mapping[str, float] = field(default_factory=dict)
     """What a weight of "layers", "experts" or "tables" takes, where the settings tell."""
+    version: int = 0
+    """Of an export's format."""
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme:
@@ -165,13 +167,14 @@ def _modelopt(config: Mapping[str, Any]) -> Scheme:
 
 
 def _exported(method: str, config: Mapping[str, Any]) -> Scheme:
-    if (version := config.get("format_version")) != EXPORT_VERSION:
+    if (version := config.get("format_version")) not in range(1, EXPORT_VERSION + 1):
         raise Refusal(
-            f"This export has format version {version}, and this cpu-backend reads version "
+            f"This export has format version {version}, and this cpu-backend reads up to "
             f"{EXPORT_VERSION}. Upgrade cpu-backend, or export the model again."
         )
     known_keys.require_known(config, ("format_version",))
-    return Scheme(method, EXPORTED[method])
+    plain = dict.fromkeys(("layers", "experts", "tables"), 16) if version == 1 else {}
+    return Scheme(method, EXPORTED[method], packed_bits=plain, version=version)
 
 
 def _quantized_parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
