@@ -89,11 +89,11 @@ class GroupQuantizer {
     return least;
   }
 
-  // Which scale suits the strands best is luck, so several are tried.
+  // Which scale suits the strands best is luck, so two are tried.
   void write_nibbles() const {
     F scale = {}, least = splat(kInfinity), to_code = {};
     I tag = {};
-    for (float steps : {126.f, 120.f, 114.f}) {
+    for (float steps : {123.f, 111.f}) {
       const F candidate = storable(splat(1 / steps)), step = candidate / peak;
       F error = {};
       for (int strand = 0; strand < count / 16; ++strand)
