@@ -101,15 +101,16 @@ def _step(remote: ours.Remote, shape: Shape, threads: int, repeats: int) -> _Ste
 
 def _speed_up(remote: ours.Remote, shape: Shape, case: str) -> dict[str, float]:
     """From one thread to two: by the model, with this machine's bandwidth, and by the clock."""
-    bandwidth, repeats = remote.call(Engine.limits).read_bandwidth, _REPEATS[case] // 3
+    repeats = _REPEATS[case] // 3
 
-    def seconds(count: int) -> tuple[float, float]:
+    def seconds(count: int, bandwidth: float) -> tuple[float, float]:
         step = _step(remote, shape, count, repeats)
         here = projection.Server(count, bandwidth, projection.MIB, 32 * projection.MIB, 0.2e-6)
         layers, head = remote.call(steps.on_real_threads, count, repeats)
         return step.seconds_on(here), step.rounds * layers + head
 
     # The machine's speed drifts, so one thread and two take turns.
-    ratios = [np.divide(seconds(1), seconds(2)) for _ in range(_ROUNDS)]
+    bandwidths = (remote.call(Engine.limits).read_bandwidth for _ in range(_ROUNDS))
+    ratios = [np.divide(seconds(1, each), seconds(2, each)) for each in bandwidths]
     predicted, measured = np.median(ratios, axis=0).tolist()
     return {"predicted": predicted, "measured": measured}

@@ -1,11 +1,13 @@
 """A model that turns the phases of virtual threads into a step's time on a real server.
 
-A phase takes as long as the slowest of three: its longest thread, at this machine's speed; its
-bytes from memory; and its bytes from L3. Then it pays for a barrier. Weights and keys come from
-memory the first time. A later pass finds them in L2 if a thread's share fills at most half of it,
-or else in L3 by the same rule, or else in memory. Activations come from L3.
+A phase has three times: its longest thread, at this machine's speed; its bytes from memory; and its
+bytes from L3. It takes their 4-norm, since a bus slows its readers before it is full, and then pays
+for a barrier. Weights and keys come from memory the first time. A later pass finds them in L2 if a
+thread's share fills at most half of it, or else in L3 by the same rule, or else in memory.
+Activations come from L3.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -45,8 +47,9 @@ def _phase_seconds(phase: Phase, server: Server) -> float:
             from_memory += phase.repeated_bytes
         else:
             from_l3 += phase.repeated_bytes
-    return max(
+    times = (
         phase.longest_nanoseconds / 1e9,
         from_memory / server.bytes_per_second,
         from_l3 / (server.cores * L3_BYTES_PER_SECOND),
     )
+    return math.pow(sum(each**4 for each in times), 1 / 4)

@@ -6,6 +6,7 @@ A router and a shared expert are one such pair, and the segments of a fused matr
 from dataclasses import dataclass, field, replace
 from math import gcd
 
+from cpu_backend.kernels import pointwise
 from cpu_backend.replay.graph import ONE, Graph, NativeOp, Op, View
 
 _PRODUCTS = ("matmul", "grouped_matmul")
@@ -24,6 +25,9 @@ class _Stage:
 
     def takes_a_product(self) -> bool:
         return 0 < len(self.team_ops) < _MOST_PRODUCTS and self.team_ops[0].name in _PRODUCTS
+
+    def mixes_tokens(self) -> bool:
+        return any(op.name not in _PRODUCTS for op in self.team_ops)
 
     def ops(self) -> list[NativeOp]:
         leading = (replace(op, chained=i > 0) for i, op in enumerate(self.team_ops))
@@ -46,6 +50,9 @@ def _place(op: NativeOp, stages: list[_Stage]) -> None:
     near = stages[-_REACH:]
     awaited = next((i for i in reversed(range(len(near))) if near[i].must_precede(op)), -1)
     if op.is_row_op:  # It follows what it needs, or else stays where it is.
+        if op.name in pointwise.FUNCTIONS and awaited >= 0:
+            # Beside a convolution, a short chain is hidden. After a product, all would wait for it.
+            awaited = max([awaited, *(i for i, stage in enumerate(near) if stage.mixes_tokens())])
         near[awaited].row_ops.append(op)
         return
     free = [stage for stage in near[awaited + 1 :] if stage.takes_a_product()]

@@ -100,7 +100,7 @@ CB_INLINE F gelu_tanh(F x) {
   return x * sigmoid(1.5957691216f * fma(splat(0.044715f), cube(x), x));
 }
 CB_INLINE F gelu_quick(F x) { return x * sigmoid(1.702f * x); }
-CB_INLINE F softplus(F x) { return max(F{}, x) + each_lane<log1pf>(exp_bounded(-abs(x))); }
+CB_INLINE F softplus(F x) { return max(F{}, x) + log1p_bounded(exp_bounded(-abs(x))); }
 CB_INLINE F relu(F x) { return max(F{}, x); }
 CB_INLINE F relu2(F x) { return relu(x) * relu(x); }
 

@@ -22,6 +22,15 @@ CB_INLINE F exp_bounded(F x) {
 
 CB_INLINE F exp(F x) { return x > 88.f ? splat(kInfinity) : exp_bounded(x); }
 
+// log(1 + x) for x from 0 to 1, which is 2 atanh(x / (2 + x)).
+CB_INLINE F log1p_bounded(F x) {
+  const F z = x / (2.f + x);
+  F series = splat(2.f / 13);
+  for (float term : {2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f})
+    series = fma(series, z * z, splat(term));
+  return series * z;
+}
+
 CB_INLINE F sigmoid(F x) { return 1.f / (1.f + exp(-x)); }
 
 CB_INLINE F tanh(F x) {

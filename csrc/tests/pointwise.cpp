@@ -26,6 +26,7 @@ const std::pair<const char*, double (*)(double, double)> kFunctions[] = {
     {"sin", [](double a, double b) { return std::sin(float(a)) * b; }},
     {"tanh", [](double a, double b) { return std::tanh(a) * b; }},
     {"sigmoid", [](double a, double b) { return sigmoid(a) * b; }},
+    {"softplus", [](double a, double b) { return -std::log(sigmoid(-a)) * b; }},
     {"silu", [](double a, double b) { return a * sigmoid(a) * b; }},
     {"gelu", [](double a, double b) { return a / 2 * std::erfc(-a / M_SQRT2) * b; }},
     {"gelu_tanh", [](double a, double b) { return gelu_tanh(a) * b; }},
