@@ -24,7 +24,6 @@ from benchmarks import (
     overlap,
     python_time,
     ranks,
-    release,
     scaling,
     serving,
     soak,
@@ -33,14 +32,13 @@ from benchmarks import (
     speed_report,
     start,
 )
-from benchmarks.targets import TARGETS
+from benchmarks.targets import CASES
 from benchmarks.workspace import BenchmarkError
 from cpu_backend.cli.bench import positive
 from cpu_backend.errors import Refusal
 
 MEASUREMENTS = {
     "speed": (speed, speed_report.render, list(ours.FORMATS)),
-    "release": (release, contest.render, list(ours.FORMATS)),
     "python-time": (python_time, contest.render, ["4-bit"]),
     "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
     "load": (load, load.render, list(ours.FORMATS)),
@@ -78,15 +76,13 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--formats", nargs="+", choices=ours.FORMATS, default=formats)
         command.add_argument("--json", type=_output, metavar="FILE", help="save every sample")
     add = {name: command.add_argument for name, command in commands.choices.items()}
-    cases = list(dict.fromkeys(target.case for target in TARGETS))
+    cases = list(CASES)
     add["speed"]("--cases", nargs="+", choices=cases, default=cases)
     contests = [name for name, (_, render, _) in MEASUREMENTS.items() if render is contest.render]
     for name in ("speed", *contests):
         add[name]("--rounds", type=positive, default=5)
-    for name in ("release", "python-time"):
-        add[name]("python", help="the Python of the environment that has the other installation")
     add["overlap"]("--delay", type=positive, default=5, help="milliseconds, in each direction")
-    add["speed"]("--isa", nargs="+", choices=["avx2", "native"], help="limit both sides")
+    add["speed"]("--no-peers", dest="peers", action="store_false", help="only the release")
     add["accuracy"]("--no-peer", dest="peer", action="store_false", help="skip llama.cpp")
     add["accuracy"]("--ranks", type=positive, default=1, help="tensor-parallel ones")
     add["serving"]("--rounds", type=positive, default=3)
@@ -99,9 +95,8 @@ def _parser() -> argparse.ArgumentParser:
     add["checkpoints"]("--no-accuracy", dest="accuracy", action="store_false")
     add["gguf"]("--types", nargs="+", default=gguf_files.TYPES, help="as llama-quantize names them")
     add["gguf"]("--cases", nargs="+", choices=gguf_files.CASES, default=gguf_files.CASES)
-    add["gguf"](
-        "--ik", type=Path, metavar="FOLDER", help="of ik_llama.cpp's programs, a second peer"
-    )
+    for name in ("speed", "gguf"):
+        add[name]("--ik", type=Path, metavar="FOLDER", help="of ik_llama.cpp's programs")
     add["kv-cache"]("--dtypes", nargs="+", choices=kv_cache.DTYPES, default=kv_cache.DTYPES)
     add["soak"]("--minutes", type=positive, default=20)
     add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks import llama_build, machine, ours
-from benchmarks.targets import GGUF_KINDS
 from benchmarks.workspace import (
     LARGE_MODEL,
     BenchmarkError,
@@ -33,7 +32,9 @@ SCORED = range(CHUNK_TOKENS // 2, CHUNK_TOKENS - 1)
 FLAGS = ("--max-logprobs", "-1")
 
 # The most KL and bytes allowed for the large model.
-LIMITS = {"8-bit": (0.004, 1.82e9), "4-bit": (0.097, 1.06e9)}
+LIMITS = {"8-bit": (0.0022, 1.82e9), "4-bit": (0.048, 1.02e9)}
+# Any other model must be no worse than these.
+PEER_KINDS = {"8-bit": "Q8_0", "4-bit": "Q4_K_M"}
 
 
 def divergences(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -122,7 +123,7 @@ def measure(options: Namespace) -> dict[str, Any]:
                 "same_top": (actual.argmax(-1) == expected["logprobs"].argmax(-1)).mean(),
                 "bytes": held,
                 "limits": LIMITS.get(weight_format) if model == LARGE_MODEL else None,
-                "peer": _peer(model, GGUF_KINDS[weight_format][0]) if compared else None,
+                "peer": _peer(model, PEER_KINDS[weight_format]) if compared else None,
             }
         )
     return {"model": model, "rows": rows}
@@ -130,6 +131,7 @@ def measure(options: Namespace) -> dict[str, Any]:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     limits, peer = row["limits"], row["peer"]
+    most = limits or (peer and (peer["kl"], peer["bytes"]))
     return [
         row["format"],
         f"{row['kl']:.5f} ± {row['kl_error']:.5f}",
@@ -137,7 +139,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         f"{row['bytes'] / 1e9:.3f}",
         f"{peer['kind']}: {peer['kl']:.5f} in {peer['bytes'] / 1e9:.3f} GB" if peer else "",
         f"{limits[0]} in {limits[1] / 1e9} GB" if limits else "",
-        verdict(row["kl"] <= limits[0] and row["bytes"] <= limits[1]) if limits else "",
+        verdict(row["kl"] <= most[0] and row["bytes"] <= most[1]) if most else "",
     ]
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from benchmarks import llama_build, machine, ours
 from benchmarks.peer import Peer
-from benchmarks.release import MOE_MODEL
 from benchmarks.server import serve
-from benchmarks.workspace import LARGE_MODEL, empty_store, say
+from benchmarks.workspace import LARGE_MODEL, MOE_MODEL, empty_store, say
 from cpu_backend.plugin.benchmark import BATCH, DECODE, PREFILL, Engine, Phase, Workload
 
 TYPES = ("Q4_K_M", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS")

@@ -19,11 +19,6 @@ TOOLS = (
 )
 
 _UNUSED_PARTS = ("BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")
-_ISA_OPTIONS = {
-    "native": ["-DGGML_NATIVE=ON"],
-    "avx2": ["-DGGML_NATIVE=OFF"]
-    + [f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")],
-}
 
 
 def source() -> Path:
@@ -39,14 +34,14 @@ def source() -> Path:
     return tree
 
 
-def binaries(isa: str = "native") -> Path:
-    """The folder of llama.cpp's programs, built for this CPU or limited to AVX2."""
-    build = source() / f"build-{isa}"
+def binaries() -> Path:
+    """The folder of llama.cpp's programs, built for this CPU."""
+    build = source() / "build-native"
     finished = build / "finished"
     if not finished.exists():
-        say(f"Building llama.cpp ({isa}) in {build}: about 8 minutes on two cores, once")
+        say(f"Building llama.cpp in {build}: about 8 minutes on two cores, once")
         options = [f"-DLLAMA_{part}=OFF" for part in (*_UNUSED_PARTS, "OPENSSL")]
-        options += ["-DCMAKE_BUILD_TYPE=Release", *_ISA_OPTIONS[isa]]
+        options += ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
         run("cmake", "-S", source(), "-B", build, *options)
         jobs = len(os.sched_getaffinity(0))
         run("nice", "cmake", "--build", build, "--parallel", jobs, "--target", *TOOLS)
@@ -62,7 +57,9 @@ def gguf(model: str, kind: str) -> Path:
         with making(target) as scratch:
             if kind in ("F16", "BF16"):
                 convert = (sys.executable, source() / "convert_hf_to_gguf.py", checkpoint(model))
-                run("nice", *convert, "--outtype", kind.lower(), "--outfile", scratch)
+                # It would look for a head for drafts, which the random model lacks.
+                flags = ["--no-mtp"] * ("hybrid" in Path(model).name)
+                run("nice", *convert, *flags, "--outtype", kind.lower(), "--outfile", scratch)
             else:
                 run("nice", binaries() / "llama-quantize", gguf(model, "BF16"), scratch, kind)
     return target

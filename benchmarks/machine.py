@@ -19,12 +19,6 @@ def _cpuinfo(field: str) -> str:
     return next((value.strip() for name, _, value in lines if name.strip() == field), "")
 
 
-def instruction_sets() -> list[str]:
-    """Where the CPU has more than AVX2, both sides also run limited to it."""
-    wider = {"avx512f", "avx_vnni"} & set(_cpuinfo("flags").split())
-    return ["avx2", "native"] if wider else ["native"]
-
-
 def describe() -> dict[str, Any]:
     plan = json.loads(run(COMMANDS / "cpu-backend", "plan", "--json"))
     return {

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import psutil
 
 from benchmarks.workspace import say
-from cpu_backend.host.settings import ISA
 from cpu_backend.plugin.benchmark import WARM_UP, Engine, open_engine
 
 T = TypeVar("T")
@@ -45,18 +44,13 @@ class Remote:
         """`function(engine, *arguments)`, in the engine's process."""
         return self._pool.submit(_call, function, *arguments).result()
 
-    def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
-
 
 @contextmanager
-def start(
-    model: str, flags: Sequence[str], isa: str = "native", warm_up: bool = True
-) -> Iterator[Remote]:
+def start(model: str, flags: Sequence[str], warm_up: bool = True) -> Iterator[Remote]:
     say(f"Starting vLLM: {model} {' '.join(flags)}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            remote = Remote(pool, pool.submit(_open, model, flags, isa).result())
+            remote = Remote(pool, pool.submit(_open, model, flags).result())
             if warm_up:
                 remote.call(Engine.run, WARM_UP)
             yield remote
@@ -64,10 +58,8 @@ def start(
             pool.submit(_close).result()
 
 
-def _open(model: str, flags: Sequence[str], isa: str) -> dict[str, Any]:
+def _open(model: str, flags: Sequence[str]) -> dict[str, Any]:
     global _engine
-    if isa != "native":
-        os.environ[ISA] = isa
     os.dup2(2, 1)
     began = time.perf_counter()
     importlib.import_module("vllm.entrypoints.llm")

@@ -1,4 +1,4 @@
-"""Python's time in a decode step, against that of a plain model in another installation."""
+"""Python's time in a decode step, against that of a plain model in the release."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import contest, installation, ours
+from benchmarks import contest, installation, ours, release_build
 from benchmarks.workspace import SMALL_MODEL, cached, making
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # Its language model is SMALL_MODEL's size.
@@ -36,7 +36,7 @@ def _adapter() -> Path:
 
 def measure(options: Namespace) -> dict[str, Any]:
     flags = [*ours.FORMATS[options.formats[0]], "--max-model-len", "2048"]
-    with installation.start(options.python, SMALL_MODEL, flags, _IN_PROCESS) as baseline:
+    with installation.start(release_build.python(), SMALL_MODEL, flags, _IN_PROCESS) as baseline:
         baseline("time_the_worker")
         rows = [row for case in CASES for row in _compare(case, flags, baseline, options.rounds)]
     return {"rows": rows}

@@ -88,6 +88,8 @@ def main() -> None:
         calls: dict[str, Callable[..., object]] = {
             "time_the_worker": lambda: engine.llm.collective_rpc(time_the_worker),
             "run": lambda *workload: engine.run(workloads.Workload(*workload)),
+            "limits": lambda: vars(engine.limits()),
+            "weights": lambda: vars(engine.weights()),
             "python_milliseconds": lambda adapter: python_milliseconds(engine.llm, adapter),
             "vary_token_count": lambda: engine.llm.collective_rpc(vary_token_count),
         }

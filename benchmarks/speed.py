@@ -1,130 +1,160 @@
-"""Alternate llama.cpp and cpu-backend on every target."""
+"""Alternate this version, the release and the peers on every cell of the grid."""
 
+import sys
 import time
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, astuple, replace
+from functools import partial
 from itertools import groupby
 from statistics import median
 from typing import Any
 
-from benchmarks import llama_build, load, machine, ours
-from benchmarks.peer import Peer
-from benchmarks.targets import GGUF_KINDS, LONG, TARGETS, Target
-from benchmarks.workspace import BenchmarkError, say
-from cpu_backend.plugin.benchmark import Engine, Phase, Workload
+import psutil
 
-Samples = list[dict[Phase, float]]
+from benchmarks import installation, llama_build, machine, ours, release_build
+from benchmarks.peer import Peer
+from benchmarks.random_models import SHAPES, random_model
+from benchmarks.speed_report import OURS, RELEASE, is_met
+from benchmarks.targets import CASES, GGUF_KINDS, LONG, TARGETS, Target
+from benchmarks.workspace import BenchmarkError, checkpoint, say
+from cpu_backend.plugin.benchmark import WARM_UP, Phase, Weights, Workload
+
+Side = Callable[[Workload], dict[Phase, float]]
+Samples = dict[str, list[dict[Phase, float]]]
 
 # Runs differ by this much on a noisy machine, so one round cannot rule out a peer within it.
 NOISE = 0.2
+# The speed of memory flips within seconds, so decoding gets this many times the rounds, each short.
+_DECODE_REPEATS = 3
+# Both engines are loaded at once, so neither may plan with all the memory.
+_FLAGS = ("--kv-cache-memory-bytes", "2G", "--max-model-len", "-1")
 
 
-def contenders(
-    samples: dict[Peer, Samples], phases: Sequence[Phase], tolerance: float
-) -> dict[Peer, Samples]:
-    """The ways to run llama.cpp that are within `tolerance` of its fastest in some phase."""
+def contenders(samples: Samples, phases: Sequence[Phase], tolerance: float) -> list[str]:
+    """Those that are within `tolerance` of the fastest in some phase."""
 
-    def speed(peer: Peer, phase: Phase) -> float:
-        return median(sample[phase] for sample in samples[peer])
+    def speed(name: str, phase: Phase) -> float:
+        return median(sample[phase] for sample in samples[name])
 
-    best = {phase: max(speed(peer, phase) for peer in samples) for phase in phases}
-    return {
-        peer: runs
-        for peer, runs in samples.items()
-        if any(speed(peer, phase) >= best[phase] * (1 - tolerance) for phase in phases)
-    }
+    least = {p: max((speed(n, p) for n in samples), default=0) * (1 - tolerance) for p in phases}
+    return [name for name in samples if any(speed(name, p) >= least[p] for p in phases)]
 
 
 def measure(options: Namespace) -> dict[str, Any]:
-    targets = [
-        replace(target, model=options.model or target.model)
-        for target in TARGETS
-        if target.format in options.formats and target.case in options.cases
-    ]
+    named = [target for target in TARGETS if options.model in (None, target.model)]
+    named = named or [replace(each, model=options.model) for each in TARGETS[:9]]
+    targets = [t for t in named if t.format in options.formats and t.case in options.cases]
     if not targets:
-        raise BenchmarkError("No target has one of those formats and one of those cases.")
-    targets.sort(key=lambda target: (target.model, list(GGUF_KINDS).index(target.format)))
-    report: dict[str, Any] = {"machine": machine.describe(), "rows": [], "loads": []}
-    for isa in options.isa or machine.instruction_sets():
-        # Everything is built before anything is timed.
-        peers = {target: _peers(target, isa, report["machine"]["cores"]) for target in targets}
-        for (model, weight_format), group in groupby(targets, lambda t: (t.model, t.format)):
-            with ours.start(model, ours.FORMATS[weight_format], isa) as remote:
-                report["loads"].append(load.footprint(remote, model, weight_format))
-                rows = _compare(remote, {t: peers[t] for t in group}, options.rounds)
-            report["rows"] += [row | {"isa": isa} for row in rows]
-    return report
+        raise BenchmarkError("No cell has that model, one of those formats and one of those cases.")
+    if options.ik and not (options.ik / "llama-bench").is_file():
+        raise BenchmarkError(f"{options.ik} has no llama-bench. Name ik_llama.cpp's build/bin.")
+    report: dict[str, Any] = {"machine": machine.describe(), "rows": []}
+    # Everything is built before anything is timed.
+    pythons = {OURS: sys.executable, RELEASE: release_build.python()}
+    paths = {t.model: _path_of(t.model) for t in targets}
+    peers = {t: _peers(t, paths[t.model], options, report["machine"]["cores"]) for t in targets}
+    for (model, weight_format), group in groupby(targets, lambda t: (t.model, t.format)):
+        flags = [*ours.FORMATS[weight_format], *_FLAGS]
+        with ExitStack() as running:
+            engines = {
+                name: running.enter_context(installation.start(python, paths[model], flags))
+                for name, python in pythons.items()
+            }
+            for call in engines.values():
+                call("run", *astuple(WARM_UP))
+            for workload, sharing in groupby(group, lambda t: CASES[t.case][0]):
+                cells = list(sharing)
+                repeats = _DECODE_REPEATS if cells[0].case == "decode" else 1
+                rounds = options.rounds * repeats
+                report["rows"] += _compare(cells, workload, rounds, engines, peers[cells[0]])
+    return report | {"failed": not all(map(is_met, report["rows"]))}
 
 
-def _peers(target: Target, isa: str, threads: int) -> list[Peer]:
-    """Each GGUF type of the format; on long contexts, with and without flash attention."""
-    variants = [(), ("-fa", "off")] if target.workload == LONG else [()]
-    binaries = llama_build.binaries(isa)
+def _path_of(model: str) -> str:
+    if model in SHAPES:
+        return str(random_model(model))
+    checkpoint(model)
+    return model
+
+
+def _peers(target: Target, model: str, options: Namespace, threads: int) -> list[Peer]:
+    """Each program on each GGUF type; on long contexts, with and without flash attention."""
+    if not options.peers:
+        return []
+    programs = {"llama.cpp": (llama_build.binaries(), False)}
+    if options.ik:
+        programs["ik_llama.cpp"] = (options.ik, True)
+    ways = [(), ("-fa", "off")] if CASES[target.case][0] == LONG else [()]
     return [
-        Peer(
-            " ".join([kind, *flags]), binaries, llama_build.gguf(target.model, kind), threads, flags
-        )
+        Peer(" ".join([name, kind, *way]), folder, llama_build.gguf(model, kind), threads, way, is_ik)
+        for name, (folder, is_ik) in programs.items()
         for kind in GGUF_KINDS[target.format]
-        for flags in variants
+        for way in ways
     ]
 
 
 def _compare(
-    remote: ours.Remote, peers: dict[Target, list[Peer]], rounds: int
+    cells: list[Target],
+    workload: Workload,
+    rounds: int,
+    engines: dict[str, installation.Call],
+    peers: list[Peer],
 ) -> list[dict[str, Any]]:
-    """Targets with the same workload share its runs. Who goes first changes every time."""
-    mine: dict[Workload, Samples] = defaultdict(list)
-    theirs: dict[Workload, dict[Peer, Samples]] = {
-        target.workload: {peer: [] for peer in ways} for target, ways in peers.items()
-    }
-    limits = []
+    """Cells with the same workload share its runs. The order of the sides turns round each time."""
+    sides: dict[str, Side] = {name: partial(_run_engine, call) for name, call in engines.items()}
+    sides |= {peer.label: partial(_run_peer, peer) for peer in peers if _can_run(peer)}
+    samples: Samples = {name: [] for name in sides}
+    phases, limits = [CASES[cell.case][1] for cell in cells], []
     for number in range(rounds):
-        limits.append(remote.call(Engine.limits))
-        for workload in theirs:
-            sharing = [target for target in peers if target.workload == workload]
-            for _ in range(sharing[0].repeats):
-                order = 1 if len(mine[workload]) % 2 else -1
-                for side in ("ours", "theirs")[::order]:
-                    if side == "ours":
-                        mine[workload].append(remote.call(Engine.run, workload))
-                    else:
-                        _run_peers(remote, theirs[workload], workload)
-            for target in sharing:
-                sides = {"ours": mine[workload]} | {p.label: s for p, s in theirs[workload].items()}
-                latest = (f"{name} {runs[-1][target.phase]:.1f}" for name, runs in sides.items())
-                say(f"[{number + 1}/{rounds}] {target.format} {target.case}: {', '.join(latest)}")
-            phases = [target.phase for target in sharing]
-            theirs[workload] = contenders(theirs[workload], phases, 0 if number else NOISE)
-
-    weights = remote.call(Engine.weights)
-    rows = []
-    for target in peers:
-        workload, phase = target.workload, target.phase
-        peer, samples = next(iter(contenders(theirs[workload], [phase], 0).items()))
-        peer_weights = replace(weights, streamed_bytes=peer.gguf.stat().st_size)
-        measured = {
-            "ours": [sample[phase] for sample in mine[workload]],
-            "theirs": [sample[phase] for sample in samples],
-            "peer": peer.label,
+        limits.append(engines[OURS]("limits"))
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            samples[name].append(sides[name](workload))
+        for cell, phase in zip(cells, phases, strict=True):
+            latest = ", ".join(f"{name} {samples[name][-1][phase]:.1f}" for name in sides)
+            say(f"[{number + 1}/{rounds}] {cell.model} {cell.format} {cell.case}: {latest}")
+        theirs = {name: samples[name] for name in sides if name not in engines}
+        sides = {name: sides[name] for name in (*engines, *contenders(theirs, phases, NOISE))}
+    weights = Weights(**engines[OURS]("weights"))
+    return [
+        asdict(cell)
+        | {
+            "samples": {name: [each[phase] for each in own] for name, own in samples.items()},
             "bytes_per_token": weights.bytes_per_token(workload, phase),
-            "peer_bytes_per_token": peer_weights.bytes_per_token(workload, phase),
             "flops_per_token": weights.flops_per_token(workload, phase),
-            "read_bandwidth": [limit.read_bandwidth for limit in limits],
-            "peak_flops": [limit.peak_flops for limit in limits],
+            "limits": limits,
         }
-        rows.append(asdict(target) | measured)
-    return rows
+        for cell, phase in zip(cells, phases, strict=True)
+    ]
 
 
-def _run_peers(remote: ours.Remote, samples: dict[Peer, Samples], workload: Workload) -> None:
-    """Our engine stays loaded meanwhile, which is fair only if it is asleep."""
-    began, used = time.perf_counter(), remote.cpu_seconds()
-    for peer, runs in samples.items():
-        runs.append(peer.run(workload))
-    busy, seconds = remote.cpu_seconds() - used, time.perf_counter() - began
+def _run_engine(call: installation.Call, workload: Workload) -> dict[Phase, float]:
+    return call("run", *astuple(workload))
+
+
+def _can_run(peer: Peer) -> bool:
+    """ik_llama.cpp lacks some architectures."""
+    try:
+        peer.run(Workload(1, 1, 1))
+    except BenchmarkError as error:
+        if not peer.is_ik:
+            raise
+        say(f"{peer.label} is left out: {error}")
+        return False
+    return True
+
+
+def _run_peer(peer: Peer, workload: Workload) -> dict[Phase, float]:
+    """The engines stay loaded meanwhile, which is fair only if they are asleep."""
+    engines = psutil.Process().children(recursive=True)
+
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in engines)
+
+    began, before = time.perf_counter(), used()
+    rates = peer.run(workload)
+    busy, seconds = used() - before, time.perf_counter() - began
     if busy > 0.05 + 0.02 * seconds:
-        say(
-            f"WARNING: our engine used {busy:.2f} s of CPU in the {seconds:.1f} s of the peer's run"
-        )
+        say(f"WARNING: the engines used {busy:.2f} s of CPU in the {seconds:.1f} s of a peer's run")
+    return rates

@@ -3,71 +3,74 @@
 from statistics import median
 from typing import Any
 
-from benchmarks import load
+from benchmarks.targets import ENOUGH_BANDWIDTH, ENOUGH_PEAK, LEAST_GAIN
 from benchmarks.workspace import verdict
-from cpu_backend.cli.bench_table import share, spread, table
+from cpu_backend.cli.bench_table import spread, table
 
 Row = dict[str, Any]
+OURS, RELEASE = "cpu-backend", "release"
 
 
-def ratio(row: Row) -> float:
-    return median(row["ours"]) / median(row["theirs"])
+def speed(row: Row, side: str = OURS) -> float:
+    return median(row["samples"][side])
 
 
-def round_ratios(row: Row) -> list[float]:
-    return [mine / theirs for mine, theirs in zip(row["ours"], row["theirs"], strict=True)]
+def best_peer(row: Row) -> str | None:
+    peers = [side for side in row["samples"] if side not in (OURS, RELEASE)]
+    # One that fell far behind has fewer rounds.
+    return max(peers, key=lambda side: (len(row["samples"][side]), speed(row, side)), default=None)
 
 
-def outcome(row: Row) -> str:
-    if ratio(row) >= row["ratio"]:
-        return verdict(True)
-    reached = median(row["ours"]) * row["bytes_per_token"] / median(row["read_bandwidth"])
-    if row["bandwidth_share"] and reached >= row["bandwidth_share"]:
-        return f"{verdict(True)} (bandwidth)"
-    return verdict(False)
+def round_ratios(row: Row, side: str) -> list[float]:
+    pairs = zip(row["samples"][OURS], row["samples"][side], strict=True)
+    return [mine / theirs for mine, theirs in pairs]
+
+
+def share_of_limit(row: Row) -> float:
+    """Of the read bandwidth in decoding, and else of the peak of the format's instructions."""
+    work, limit = "flops_per_token", "peak_int8_ops"
+    if row["case"].endswith("decode"):
+        work, limit = "bytes_per_token", "read_bandwidth"
+    elif row["format"] == "16-bit":
+        limit = "peak_bfloat16_flops"
+    return speed(row) * row[work] / median(each[limit] for each in row["limits"])
+
+
+def is_met(row: Row) -> bool:
+    gain, peer = speed(row) / speed(row, RELEASE), best_peer(row)
+    leads = peer is None or speed(row) / speed(row, peer) >= row["lead"]
+    enough = ENOUGH_BANDWIDTH if row["case"].endswith("decode") else ENOUGH_PEAK
+    return gain >= LEAST_GAIN and ((gain >= row["gain"] and leads) or share_of_limit(row) >= enough)
 
 
 def label(row: Row) -> str:
-    limited = "" if row["isa"] == "native" else f" ({row['isa']})"
-    return f"{row['model'].rpartition('/')[2]} {row['format']} {row['case']}{limited}"
+    return f"{row['model'].rpartition('/')[2]} {row['format']} {row['case']}"
 
 
-def _speeds(row: Row) -> list[str]:
-    ratios = round_ratios(row)
+def _against(row: Row, side: str | None, target: float) -> list[str]:
+    if side is None:
+        return ["", "", ""]
+    figures = spread(row["samples"][side]) + ("" if side == RELEASE else f" {side}")
+    return [figures, f"{speed(row) / speed(row, side):.2f}", f"{target:g}"]
+
+
+def _cells(row: Row) -> list[str]:
     return [
         label(row),
-        spread(row["ours"]),
-        f"{spread(row['theirs'])} {row['peer']}",
-        f"{ratio(row):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-        f"{row['ratio']:g}",
-        outcome(row),
-    ]
-
-
-def _shares(row: Row) -> list[str]:
-    mine, theirs = median(row["ours"]), median(row["theirs"])
-    bandwidth, peak = median(row["read_bandwidth"]), median(row["peak_flops"])
-    return [
-        label(row),
-        share(mine * row["bytes_per_token"], bandwidth),
-        share(theirs * row["peer_bytes_per_token"], bandwidth),
-        spread([sample / 1e9 for sample in row["read_bandwidth"]]),
-        share(mine * row["flops_per_token"], peak),
-        share(theirs * row["flops_per_token"], peak),
-        spread([sample / 1e9 for sample in row["peak_flops"]], digits=0),
+        spread(row["samples"][OURS]),
+        *_against(row, RELEASE, row["gain"]),
+        *_against(row, best_peer(row), row["lead"]),
+        f"{share_of_limit(row):.0%}",
+        verdict(is_met(row)),
     ]
 
 
 def render(report: dict[str, Any]) -> str:
-    rows = report["rows"]
-    speeds = ["tokens/s", "cpu-backend", "llama.cpp", "ratio", "target", ""]
-    shares = ["", "GB/s", "llama.cpp", "limit", "GFLOP/s", "llama.cpp", "float32 limit"]
+    header = ["tokens/s", OURS, RELEASE, "gain", "target", "best peer", "lead", "target"]
     sections = (
         ", ".join(f"{name}: {value}" for name, value in report["machine"].items()),
-        table(speeds, [_speeds(row) for row in rows]),
-        "Medians, with the lowest and highest round. The targets are for AVX2, without --model.",
-        table(shares, [_shares(row) for row in rows]),
-        "Weights and their products only: attention and the KV cache are not counted.",
-        load.render(report),
+        table([*header, "of the limit", ""], [_cells(row) for row in report["rows"]]),
+        "Medians, with the lowest and highest round. The limit is the read bandwidth in decoding,\n"
+        "and else the peak of the format's instructions. Attention and its cache are not counted.",
     )
     return "\n\n".join(sections)

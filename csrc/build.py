@@ -154,7 +154,7 @@ def sources(folder: str, flags: Sequence[str] = ()) -> list[Unit]:
 
 def kernel_units(name: str, emulate: bool) -> Iterator[Unit]:
     for source, _ in sources("kernels"):
-        owner = name if includes(source, "kernels/weights.h") else VARIANTS[name].base or name
+        owner = name if includes(source, "kernels/unit.h") else VARIANTS[name].base or name
         flags = VARIANTS[owner].flags
         if emulate and VARIANTS[owner].machine == "x86_64" and owner != "avx2":
             flags = f"{AVX2} -DCB_EMULATED"

@@ -33,10 +33,10 @@ def read_bandwidth() -> float:
     return data.nbytes / min(map(_median_seconds, ways))
 
 
-def peak_flops() -> float:
-    """Float32 operations per second, counting a multiply-add as two."""
-    counts = torch.empty(256 * len(team.thread_ids()), dtype=torch.float32)
-    seconds = _median_seconds(Op("multiply_add", (counts,), (1 << 16,), (1.0,)))
+def peak_flops(kind: str = "float32") -> float:
+    """Operations per second, counting a multiply-add as two. Or of `bfloat16`, or `int8`."""
+    counts = torch.empty((256 if kind == "float32" else 32) * len(team.thread_ids()), dtype=torch.float32)
+    seconds = _median_seconds(Op(f"multiply_{kind}", (counts,), (1 << 16,), (1.0,)))
     return 2 * counts.double().sum().item() / seconds
 
 

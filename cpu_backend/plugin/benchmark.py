@@ -55,10 +55,13 @@ class Weights:
 
 @dataclass(frozen=True)
 class Limits:
-    """Bytes read per second, and float32 operations per second, on the engine's threads."""
+    """Bytes read per second, and operations per second, on the engine's threads."""
 
     read_bandwidth: float
     peak_flops: float
+    """In float32."""
+    peak_bfloat16_flops: float
+    peak_int8_ops: float
 
 
 def rates(workload: Workload, arrivals: Sequence[tuple[float, int]]) -> dict[Phase, float]:

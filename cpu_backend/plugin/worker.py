@@ -211,7 +211,12 @@ class CPUWorker(Worker):
 
     def machine_limits(self) -> dict[str, float]:
         """Bytes/s and FLOP/s that this rank's threads reach at best, measured now."""
-        return {"read_bandwidth": roofline.read_bandwidth(), "peak_flops": roofline.peak_flops()}
+        return {
+            "read_bandwidth": roofline.read_bandwidth(),
+            "peak_flops": roofline.peak_flops(),
+            "peak_bfloat16_flops": roofline.peak_flops("bfloat16"),
+            "peak_int8_ops": roofline.peak_flops("int8"),
+        }
 
     def use_threads(self, count: int) -> int:
         return self.resources.use_threads(count)

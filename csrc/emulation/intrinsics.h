@@ -17,6 +17,7 @@
 #define _mm512_test_epi32_mask cb::model::test
 #define _mm512_cvtepu16_epi32 cb::model::widen_u16
 #define _mm512_cvtepi8_epi32 cb::model::widen_i8
+#define _mm512_cvtepi8_epi16 cb::model::widen_i8_to_i16
 #define _mm512_cvtsepi32_epi16 cb::model::narrow_to_i16
 #define _mm512_cvtsepi32_epi8 cb::model::narrow_to_i8
 #define _mm512_cvtph_ps cb::model::widen_f16

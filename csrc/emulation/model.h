@@ -15,6 +15,7 @@ __m512 min(__m512 a, __m512 b);
 uint16_t test(__m512i a, __m512i b);
 __m512i widen_u16(__m256i x);
 __m512i widen_i8(__m128i x);
+__m512i widen_i8_to_i16(__m256i x);
 __m256i narrow_to_i16(__m512i x);
 __m128i narrow_to_i8(__m512i x);
 __m512 widen_f16(__m256i x);

@@ -1,4 +1,4 @@
-// The vector instructions are SIMDe's, but for three conversions that it lacks.
+// The vector instructions are SIMDe's, but for some conversions that it lacks.
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
@@ -47,6 +47,12 @@ __m512 dpbf16(__m512 sum, __m512bh a, __m512bh b) {
 
 __m512i widen_i8(__m128i x) {
   const __m256i halves[] = {_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8))};
+  return part<__m512i>(halves);
+}
+
+__m512i widen_i8_to_i16(__m256i x) {
+  const __m256i halves[] = {_mm256_cvtepi8_epi16(part<__m128i>(x, 0)),
+                            _mm256_cvtepi8_epi16(part<__m128i>(x, 1))};
   return part<__m512i>(halves);
 }
 

@@ -37,6 +37,17 @@ class CoarseUnit<TileDot<Bits>, Scaler> {
     return rows_;
   }
 
+  static double spin(int64_t rounds) {
+    const Tiles tiles(2 * kAmxRows, 64);
+    for (int64_t round = 0; round < rounds; ++round) {
+      _tile_dpbsud(0, 4, 6);
+      _tile_dpbsud(1, 4, 7);
+      _tile_dpbsud(2, 5, 6);
+      _tile_dpbsud(3, 5, 7);
+    }
+    return 4. * rounds * kAmxRows * kLanes * kStep;
+  }
+
  private:
   static constexpr int kStep = 64;
 
@@ -118,6 +129,17 @@ struct FloatUnit<BF16> {
                                         ahead + p * next.panel_bytes + block * lines * 64, lines);
       } while (++block < rows / kBlockRows);
     }
+  }
+
+  static double spin(int64_t rounds) {
+    const Tiles tiles(2 * kAmxRows, 64);
+    for (int64_t round = 0; round < rounds; ++round) {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    return 4. * rounds * kAmxRows * kLanes * kPadding;
   }
 
  private:

@@ -76,6 +76,9 @@ class AttentionTile {
     map(
         cache_.key_size, [&](F q) { return q * scale; }, to,
         read_line(dtype, query, cache_.key_size, to));
+    if (!in_shorts()) return;
+    std::fill(to + cache_.key_size, to + stride_, 0.f);
+    query_scales_[count_ - 1] = shorten(to, stride_, cache_.key_size);
   }
 
   // Forgets the keys that a row has taken in.
@@ -111,9 +114,9 @@ class AttentionTile {
       // Each product fetches what the next one reads: these values, and then the next keys.
       const T* next = cache_.latent ? next_keys : cache_.values(page, token);
       const Wide* keys = widen(cache_.keys(page, token), 0, panels * kPanel * cache_.key_size);
-      multiply_panels(count_ - row, panels, queries_ + row * stride_, stride_, keys,
-                      cache_.key_size * kPanel, cache_.key_size, scores_ + row * kSpan, kSpan,
-                      false, Prefetch::of(next, cache_.key_size * kPanel));
+      multiply(row, queries_, stride_, query_scales_, {0, cache_.key_size}, panels, keys,
+               cache_.key_size * kPanel, scores_, kSpan, false,
+               Prefetch::of(next, cache_.key_size * kPanel));
       if constexpr (kCoded) {
         rescale(row, panels * kPanel, cache_.scales(page, false) + token);
         const BF16* scales = cache_.scales(page_of(later), false);
@@ -141,6 +144,22 @@ class AttentionTile {
  private:
   // Finite, so that a masked score less the peak is -infinity and not NaN.
   static constexpr float kNoScore = -3e38f;
+
+  bool in_shorts() const { return KvCache<T>::kMayPair && cache_.paired; }
+
+  // c (+)= a x w, for the rows from `row` on and some terms. The rows may have been shortened.
+  CB_INLINE void multiply(int row, const float* a, int64_t a_stride, const float* scales,
+                          Range terms, int64_t panels, const Wide* w, int64_t panel_stride,
+                          float* c, int64_t c_stride, bool add, const Prefetch& next) const {
+    a += row * a_stride, w += terms.begin * kPanel, c += row * c_stride;
+    if constexpr (KvCache<T>::kMayPair)
+      if (in_shorts())
+        return multiply_shorts({count_ - row, reinterpret_cast<const int16_t*>(a) + terms.begin,
+                                2 * a_stride, scales + row},
+                               panels, w, panel_stride, terms.size(), c, c_stride, add, next);
+    multiply_panels(count_ - row, panels, a + terms.begin, a_stride, w, panel_stride, terms.size(),
+                    c, c_stride, add, next);
+  }
 
   // Float8 is widened to `place` in widened_. The products read other types where they are.
   CB_INLINE const Wide* widen(const T* from, int64_t place, int64_t count) {
@@ -195,26 +214,37 @@ class AttentionTile {
 
   CB_INLINE void add_values(int row, T* page, int64_t token, int64_t from, int64_t to,
                             const T* next) {
-    const float* weights = scores_ + row * kSpan + from;
+    float scales[kTileQueries];
+    Range keys{from, to};
+    if (in_shorts()) {
+      keys = {from / 2 * 2, round_up(to, 2)};
+      const int64_t width = round_up(to, kLanes);
+      for (int r = row; r < count_; ++r) {
+        // The scales of unused slots may be NaN.
+        float* weights = scores_ + r * kSpan;
+        std::fill(weights, weights + from, 0.f), std::fill(weights + to, weights + width, 0.f);
+        scales[r] = shorten(weights, width, kSpan);
+      }
+    }
     const int64_t apart = kFloat8 ? kSpan * kPanel : cache_.value_panel_stride();
     const Wide* values = widen(cache_.values(page, token), 0, 0);
     for (int64_t p = 0; kFloat8 && p < cache_.value_panels; ++p)
       widen(cache_.values(page, token) + p * cache_.value_panel_stride(), p * apart, to * kPanel);
-    multiply_panels(count_ - row, cache_.value_panels, weights, kSpan, values + from * kPanel,
-                    apart, to - from, sum(row), stride_, true,
-                    Prefetch::of(next, cache_.value_panel_stride()));
+    multiply(row, scores_, kSpan, scales, keys, cache_.value_panels, values, apart, sums_, stride_,
+             true, Prefetch::of(next, cache_.value_panel_stride()));
     if (cache_.rest == 0) return;
     Wide padded[kSpan * kPanel] = {};
     const T* rest = cache_.rest_of_values(page, token + from);
-    for (int64_t key = 0; key < to - from; ++key)
+    for (int64_t key = from; key < to; ++key)
       for (int d = 0; d < cache_.rest; ++d, ++rest)
         if constexpr (kFloat8)
           padded[key * kPanel + d] = cache_.code.widen(*rest);
+        else if (in_shorts())
+          padded[(key / 2 * kPanel + d) * 2 + key % 2] = *rest;
         else
           padded[key * kPanel + panel_slot<T>(d)] = *rest;
-    multiply_panels(count_ - row, 1, weights, kSpan, padded, 0, to - from,
-                    sum(row) + cache_.value_panels * kPanel, stride_, true,
-                    Prefetch::of(padded, 0));
+    multiply(row, scores_, kSpan, scales, keys, 1, padded, 0, sums_ + cache_.value_panels * kPanel,
+             stride_, true, Prefetch::of(padded, 0));
   }
 
   // A latent cache's values are its keys, turned round a panel at a time.
@@ -251,7 +281,7 @@ class AttentionTile {
   F16* const widened_;
   int count_ = 0;
   QueryRow rows_[kTileQueries];
-  float peaks_[kTileQueries];
+  float peaks_[kTileQueries], query_scales_[kTileQueries];
   F totals_[kTileQueries];
 };
 

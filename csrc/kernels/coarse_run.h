@@ -50,7 +50,7 @@ struct Piece {
 
   CB_INLINE U codes(int quad, int half) const {
     const auto bytes = load_as<ByteVector>(words + (quad * Bits / 8 * 2 + half) * sizeof(U));
-    return U(Bits == 8 ? bytes ^ Flip : quad % 2 ? bytes >> 4 : bytes & 15);
+    return U(Bits == 8 ? bytes ^ uint8_t(Flip) : quad % 2 ? bytes >> 4 : bytes & 15);
   }
 
   // A weight of a multiplied piece is (code - kMiddleNibble) * the multiplier of its strand.
@@ -69,7 +69,7 @@ struct Piece {
     } else {  // x86 multiplies no bytes. But both results are bytes, so the carries cancel.
       const auto multiplier = ShortVector(multipliers(half));
       return U(ShortVector(codes(quad, half)) * multiplier +
-               (0x8080 - multiplier * (0x101 * kMiddleNibble)));
+               (uint16_t(0x8080) - multiplier * uint16_t(0x101 * kMiddleNibble)));
     }
   }
 

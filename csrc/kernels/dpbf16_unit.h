@@ -45,6 +45,12 @@ struct Dpbf16Tile {
 template <>
 struct FloatUnit<BF16> : TiledUnit<Dpbf16Tile, BF16, BF16> {
   static constexpr int kDepth = 2, kPadding = 2;
+
+  static double spin(int64_t rounds) {
+    const auto zeros = __m512bh(I{});
+    return 2 * kLanes *
+           spin_chains<F, 24>(rounds, [&](F& sum) { sum = _mm512_dpbf16_ps(sum, zeros, zeros); });
+  }
 };
 
 }  // namespace cb

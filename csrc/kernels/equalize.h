@@ -49,7 +49,7 @@ inline void choose_input_scales(const Tensor& weight, float* scales, Team& team)
     uint32_t random = 1;
     for (int64_t k = 0; k < inputs; ++k) {
       const float size = scales[k];
-      random = random * 1664525 + 1013904223;
+      random = (random ^ random >> 15) * 0x2c1b3c6d + 1;
       scales[k] = size < median && median < 1e35f ? std::max(size / median, kLeast) : 1;
       scales[k] *= size == 0 ? 0 : random >> 31 ? -1 : 1;
     }

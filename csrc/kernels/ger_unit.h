@@ -27,6 +27,11 @@ class CoarseUnit<OuterDot<Bits>, Scaler> {
     return rows_;
   }
 
+  static double spin(int64_t rounds) {
+    return 64 * spin_chains<Accumulator, 8>(
+                    rounds, [](Accumulator& sum) { __builtin_mma_xvi8ger4pp(&sum, Octets{}, Octets{}); });
+  }
+
  private:
   // Two groups of four rows by two panels are all eight accumulators.
   template <int Groups, int Panels>
@@ -121,6 +126,12 @@ struct GerTile {
 template <>
 struct FloatUnit<BF16> : TiledUnit<GerTile, BF16, BF16> {
   static constexpr int kDepth = 2, kPadding = 8;
+
+  static double spin(int64_t rounds) {
+    return 32 * spin_chains<Accumulator, 8>(rounds, [](Accumulator& sum) {
+             __builtin_mma_xvbf16ger2pp(&sum, Octets{}, Octets{});
+           });
+  }
 };
 
 template <>

@@ -9,10 +9,12 @@
 // A latent cache is only as wide as its keys, and a value is the start of its key.
 //
 // A cache of bytes is 4 wider. Its pages end in a bfloat16 scale for each key, and then each value.
-// In a latent one, a value has the scale of its key.
+// In a latent one, a value has the scale of its key. A cache of int8 may have the panels of
+// short_product.h, in which a lane is two dimensions of a key, or two tokens of a value.
 #pragma once
 
 #include "kernels/byte_codes.h"
+#include "kernels/short_product.h"
 
 namespace cb {
 
@@ -24,6 +26,7 @@ static_assert(kBlockMultiple % kPanel == 0);
 template <class T>
 struct KvCache {
   static constexpr bool kCoded = sizeof(T) == 1, kFloat8 = std::is_same_v<T, Float8>;
+  static constexpr bool kMayPair = kHasShortProducts && std::is_same_v<T, int8_t>;
 
   KvCache(const Tensor& cache, int64_t key_size, int64_t value_size, ByteCode code = {})
       : tensor(cache),
@@ -33,7 +36,8 @@ struct KvCache {
         value_size(value_size),
         value_panels(value_size / kPanel),
         rest(value_size % kPanel),
-        latent(cache.width() == key_size + kCoded * kScaleBytes) {}
+        latent(cache.width() == key_size + kCoded * kScaleBytes),
+        paired(kMayPair && !latent && key_size % 2 == 0) {}
 
   T* page(int64_t block, int64_t head) const {
     return tensor.as<T>() + block * tensor.stride[0] + head * tensor.stride[1];
@@ -68,14 +72,16 @@ struct KvCache {
       });
     };
     convert(key, false);
-    T* to = keys(target, token) + panel_slot<T>(token % kPanel);
-    for (int64_t d = 0, size = key_size; d < size; ++d) to[d * kPanel] = line[d];
+    const bool in_pairs = kMayPair && paired;
+    T* to = keys(target, token) + (in_pairs ? 2 : 1) * panel_slot<T>(token % kPanel);
+    for (int64_t d = 0, size = key_size; d < size; ++d)
+      to[in_pairs ? d / 2 * 2 * kPanel + d % 2 : d * kPanel] = line[d];
     if (latent) return;
     convert(value, true);
     for (int64_t p = 0; p < value_panels; ++p) {
-      to = values(target, token) + p * value_panel_stride();
+      to = values(target, token) - in_pairs * (token % 2) * (kPanel - 1) + p * value_panel_stride();
       CB_UNROLL
-      for (int i = 0; i < kPanel; ++i) to[panel_slot<T>(i)] = line[p * kPanel + i];
+      for (int i = 0; i < kPanel; ++i) to[in_pairs ? 2 * i : panel_slot<T>(i)] = line[p * kPanel + i];
     }
     std::copy_n(line + value_panels * kPanel, rest, rest_of_values(target, token));
   }
@@ -102,7 +108,7 @@ struct KvCache {
   const Tensor& tensor;
   ByteCode code;
   int64_t block_size, key_size, value_size, value_panels, rest;
-  bool latent;
+  bool latent, paired;
 };
 
 // Calls body(KvCache). `code` is a CacheCode, for a cache of bytes.

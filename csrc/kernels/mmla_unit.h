@@ -37,6 +37,10 @@ class CoarseUnit<MatrixDot<Bits>, Scaler> {
     return rows_;
   }
 
+  static double spin(int64_t rounds) {
+    return 32 * spin_chains<I, 16>(rounds, [](I& sum) { sum = vmmlaq_s32(sum, Vector{}, Vector{}); });
+  }
+
  private:
   template <int Panels>
   __attribute__((noinline)) void tile(const Scaler* scalers, int64_t row, int pieces) const {
@@ -119,6 +123,11 @@ struct BfmmlaTile {
 template <>
 struct FloatUnit<BF16> : TiledUnit<BfmmlaTile, BF16, BF16> {
   static constexpr int kDepth = 4, kPadding = 4;
+
+  static double spin(int64_t rounds) {
+    const auto zeros = bit_cast<bfloat16x8_t>(I{});
+    return 16 * spin_chains<F, 24>(rounds, [&](F& sum) { sum = vbfmmlaq_f32(sum, zeros, zeros); });
+  }
 };
 
 }  // namespace cb

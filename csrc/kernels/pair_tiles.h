@@ -107,7 +107,7 @@ class PairTiles {
   }
 
  private:
-  static CB_INLINE Vector bias() { return Vector(ByteVector{} + kActivationBias); }
+  static CB_INLINE Vector bias() { return Vector(ByteVector{} + uint8_t(kActivationBias)); }
 
   // A strand of centred nibbles fits with the bias: 16 * 8 * 255 < 2^15.
   template <int Rows, int Panels>

@@ -112,7 +112,7 @@ __attribute__((noinline)) void quantize_coarse(const float* from, const float* s
     run.starts[start / kPiece][0] = sums[0], run.starts[start / kPiece][1] = sums[2];
   }
   for (int64_t i = 0; biased && i < count; i += sizeof(U))
-    store_as(run.values + i, load_as<ByteVector>(run.values + i) + kActivationBias);
+    store_as(run.values + i, load_as<ByteVector>(run.values + i) + uint8_t(kActivationBias));
   run.scale = peak * (1.f / kLargest);
   run.offset = -reduce_sum(to_float(total));
 }

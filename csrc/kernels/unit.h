@@ -37,6 +37,24 @@ struct CoarseUnit {
   explicit CoarseUnit(int64_t /* rows */) {}
 };
 
+// Applies `step` to independent sums, and returns how often. Each unit's static `spin(rounds)` does
+// so with its instruction, and returns its multiply-adds: see peak.cpp.
+template <class Sum, int Chains, class Step>
+CB_INLINE double spin_chains(int64_t rounds, Step step) {
+  Sum ends[Chains] = {}, sums[Chains];
+  asm volatile("" : "+m"(ends));
+  CB_UNROLL
+  for (int i = 0; i < Chains; ++i) sums[i] = ends[i];
+  for (int64_t round = 0; round < rounds; ++round) {
+    CB_UNROLL
+    for (int i = 0; i < Chains; ++i) step(sums[i]);
+  }
+  CB_UNROLL
+  for (int i = 0; i < Chains; ++i) ends[i] = sums[i];
+  asm volatile("" : "+m"(ends));
+  return double(rounds) * Chains;
+}
+
 // What Dot::unpack adds to an 8-bit code, for instructions that want unsigned weights.
 template <class Dot, class = void>
 constexpr int kCodeBias = 0;

@@ -10,7 +10,7 @@ namespace cb {
 namespace {
 
 // A whole tile of the tallest kind, a whole panel of the widest, and a remainder of each.
-constexpr int64_t kRows = 39, kOutputs = 33, kInputs = 70;
+constexpr int64_t kRows = 39, kOutputs = 33, kInputs = 290;
 
 struct Result {
   std::string name;
@@ -35,7 +35,8 @@ class Trial {
       call(kernel, {out, x}, {}, 1);
       keep(kernel, 1e-4, out);
     }
-    attention();
+    attention(Dtype::bf16, 1e-4);
+    attention(Dtype::u8, 1e-3);
     return results_;
   }
 
@@ -47,7 +48,7 @@ class Trial {
     call("packed_sizes", {sizes}, matrix);
     const Tensor packed = make(Dtype::u8, {sizes.index(0)});
     call("pack", {packed, weight}, matrix);
-    for (int64_t rows : {kRows, int64_t{1}}) {
+    for (int64_t rows : {kRows, int64_t{7}, int64_t{1}}) {
       const Tensor prepared = make(Dtype::u8, {rows, sizes.index(1)});
       const Tensor out = make(Dtype::f32, {rows, kOutputs});
       x.shape[0] = rows;
@@ -57,18 +58,19 @@ class Trial {
     }
   }
 
-  void attention() {
-    constexpr int32_t kTokens = 20, kHeadSize = 40;
+  // A cache of bytes is int8.
+  void attention(Dtype type, double tolerance) {
+    constexpr int32_t kTokens = 20, kHeadSize = 40, kCode = 2;
     const Tensor x = noise({kTokens, 1, kHeadSize});
     const Tensor out = make(Dtype::f32, {kTokens, 1, kHeadSize});
-    const Tensor cache = make(Dtype::bf16, {1, 1, 32, 2 * kHeadSize});
+    const Tensor cache = make(type, {1, 1, 32, 2 * kHeadSize + (type == Dtype::u8 ? 4 : 0)});
     const Tensor slots = make(Dtype::i32, {kTokens}), starts = make(Dtype::i32, {2});
     const Tensor length = make(Dtype::i32, {1});
     for (int32_t i = 0; i < kTokens; ++i) slots.as<int32_t>()[i] = i;
     starts.as<int32_t>()[1] = length.as<int32_t>()[0] = kTokens;
-    call("write_kv", {x, x, slots, cache});
-    call("attention", {out, x, cache, make(Dtype::i32, {1, 1}), starts, length}, {}, 0.2);
-    keep("attention", 1e-4, out);
+    call("write_kv", {x, x, slots, cache}, {kCode});
+    call("attention", {out, x, cache, make(Dtype::i32, {1, 1}), starts, length}, {0, 0, kCode}, 0.2);
+    keep("attention", tolerance, out);
   }
 
   // Zeroed.

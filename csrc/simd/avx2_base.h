@@ -38,6 +38,22 @@ CB_INLINE void store_ints(int8_t* to, I x) {
 CB_INLINE I load_ints(const int8_t* from) {
   return I(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
 }
+
+// For kernels/short_product.h: a lane is two 16-bit integers.
+#define CB_SHORT_PRODUCTS
+CB_INLINE I load_shorts(const int8_t* from) { return I(_mm256_cvtepi8_epi16(load_as<__m128i>(from))); }
+// A float broadcast needs only the load unit.
+CB_INLINE I splat_bits(const void* from) { return I(splat(load_as<float>(from))); }
+CB_INLINE I dot_shorts(I sum, I a, I b) {
+#ifdef __AVXVNNI__
+  sum = I(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+#else
+  sum += I(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#endif
+  CB_IN_REGISTER(sum);
+  return sum;
+}
+
 CB_INLINE U look_up(const char* table, U bytes) {
   return U(_mm256_shuffle_epi8(load_as<__m256i>(table), __m256i(bytes)));
 }

@@ -30,6 +30,21 @@ CB_INLINE void store_ints(int8_t* to, I x) { store_as(to, _mm512_cvtsepi32_epi8(
 CB_INLINE I load_ints(const int8_t* from) {
   return I(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
 }
+
+// For kernels/short_product.h: a lane is two 16-bit integers.
+#define CB_SHORT_PRODUCTS
+CB_INLINE I load_shorts(const int8_t* from) { return I(_mm512_cvtepi8_epi16(load_as<__m256i>(from))); }
+CB_INLINE I splat_bits(const void* from) { return I{} + load_as<int32_t>(from); }
+CB_INLINE I dot_shorts(I sum, I a, I b) {
+#ifdef __AVX512VNNI__
+  sum = I(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+  sum += I(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
+  CB_IN_REGISTER(sum);
+  return sum;
+}
+
 CB_INLINE U look_up(const char* table, U bytes) {
   return U(_mm512_shuffle_epi8(load_as<__m512i>(table), __m512i(bytes)));
 }

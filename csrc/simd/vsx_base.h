@@ -44,6 +44,14 @@ CB_INLINE void store_ints(int8_t* to, I x) {
   store_as(to, I(vec_pack(halves, halves))[0]);
 }
 
+// For kernels/short_product.h: a lane is two 16-bit integers.
+#define CB_SHORT_PRODUCTS
+CB_INLINE I load_shorts(const int8_t* from) {
+  return I(vec_unpackh(SignedOctets(vec_splats(load_as<unsigned long long>(from)))));
+}
+CB_INLINE I splat_bits(const void* from) { return vec_splats(load_as<int32_t>(from)); }
+CB_INLINE I dot_shorts(I sum, I a, I b) { return vec_msum(Halfwords(a), Halfwords(b), sum); }
+
 #ifdef __POWER9_VECTOR__
 CB_INLINE F load(const F16* from) {
   F x;

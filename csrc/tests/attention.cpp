@@ -76,6 +76,8 @@ class Batch {
 
   void expect_right(const Array& out) const {
     const std::vector<double> q = query_.values(), k = key_.values(), v = value_.values();
+    // With an int8 cache, queries and weights may be rounded to 16 bits.
+    const double tolerance = c_.code == 2 ? 1e-4 : 1e-5;
     int64_t line = 0, first = 0;
     for (const auto& [tokens, length] : c_.requests) {
       for (int64_t position = length - tokens; position < length; ++position)
@@ -83,7 +85,7 @@ class Batch {
           const int64_t at = (first * c_.kv_heads + head * c_.kv_heads / c_.heads) * c_.head_size;
           const auto wanted = one_line(&q[line * c_.head_size], &k[at], &v[at], head, position);
           for (int64_t d = 0; d < c_.head_size; ++d)
-            expect_element(out, line * c_.head_size + d, wanted[d], 1e-5);
+            expect_element(out, line * c_.head_size + d, wanted[d], tolerance);
         }
       first += length;
     }
@@ -147,6 +149,9 @@ const Test right("attention is right for prefill, decode and both at once", [] {
       {Dtype::f32, 3, 1, 64, 64, {{21, 21}, {1, 70}, {3, 67}}, 0, 0, false, 0},
       {Dtype::f32, 2, 2, 41, 96, {{30, 90}, {1, 530}}, 37, 0, false, 1},
       {Dtype::bf16, 4, 2, 72, 128, {{5, 70}, {1, 600}}, 0, 1.5, true, 2},
+      {Dtype::f32, 8, 1, 128, 32, {{9, 90}, {1, 133}}, 38, 0, false, 2},
+      {Dtype::f32, 1, 1, 7, 32, {{2, 35}}, 0, 0, false, 2},
+      {Dtype::f32, 1, 1, 576, 32, {{1, 3}}, 0, 0, false, 2},
   };
   for (const Case& each : cases) {
     describe("case", {&each - cases});
@@ -178,6 +183,7 @@ const Test chunks("attention does not depend on how tokens are cut into steps", 
       {Dtype::bf16, 3, 1, 8, 32, {{20, 1034}}},
       {Dtype::f16, 2, 1, 8, 64, {{12, 1120}}, 600, 1.5},
       {Dtype::f32, 2, 2, 8, 32, {{6, 515}}, 0, 0, true, 2},
+      {Dtype::f32, 3, 1, 40, 32, {{9, 135}}, 21, 0, false, 2},
       {Dtype::bf16, 1, 1, 2, 128, {{2, 17409}}},
   };
   for (const Case& each : cases) {

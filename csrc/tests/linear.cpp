@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "tests/harness.h"
 
@@ -17,6 +18,16 @@ struct Quantized {
   Array codes, scales, zeros;
 };
 
+struct Portable {
+  Portable(int64_t outputs, int64_t inputs)
+      : codes(Dtype::u8, {outputs, round_up(inputs, 64)}),
+        tags(Dtype::u8, {outputs, round_up(inputs, 64) / 16}),
+        scales(Dtype::bf16, {outputs, ceil_div(inputs, 256)}),
+        by_input(Dtype::f32, {inputs}) {}
+
+  Array codes, tags, scales, by_input;
+};
+
 class Linear {
  public:
   Linear(Format format, const Array& weight)
@@ -25,6 +36,12 @@ class Linear {
         ints_{format, outputs, inputs},
         packed_(Dtype::u8, {size(0)}) {
     run(op("pack", {packed_, weight}, ints_));
+  }
+
+  Linear(Format format, const Portable& plain)
+      : Linear(plain.codes.shape[0], plain.by_input.width(),
+               {format, plain.codes.shape[0], plain.by_input.width()}) {
+    run(op("import_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input}, ints_));
   }
 
   // Repacks in two bands. `order` has the input of each slot, or is empty.
@@ -55,15 +72,10 @@ class Linear {
     run(op("repack_blocks", parts, ints_));
   }
 
-  // The same matrix, by way of its portable codes.
-  Linear exported_and_imported() const {
-    Linear other(outputs, inputs, ints_);
-    const Array codes(Dtype::u8, {outputs, inputs}), by_output(Dtype::f32, {outputs}),
-        by_input(Dtype::f32, {inputs});
-    const Array tags(Dtype::i32, {outputs, ceil_div(inputs, ints_[0] == kInt8 ? 64 : 32)});
-    run(op("export_codes", {packed_, codes, tags, by_output, by_input}, ints_));
-    run(op("import_codes", {other.packed_, codes, tags, by_output, by_input}, ints_));
-    return other;
+  Portable exported() const {
+    Portable plain(outputs, inputs);
+    run(op("export_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input}, ints_));
+    return plain;
   }
 
   // The weights as they are held.
@@ -150,42 +162,41 @@ Array exact_activations(Dtype type, int64_t rows, int64_t inputs) {
   return x;
 }
 
-// In each band of 32 rows, every input has the same sizes of weights in another order. So no input
-// is scaled before quantizing, which would make exact activations inexact.
-Array even_weights(Dtype type, int64_t outputs, int64_t inputs) {
-  Array weight(type, {outputs, inputs});
-  for (int64_t first = 0; first < outputs; first += 32) {
-    std::vector<double> sizes(std::min<int64_t>(32, outputs - first));
-    for (double& size : sizes) size = std::ceil(uniform() * 128) / 128;
-    for (int64_t k = 0; k < inputs; ++k)
-      for (size_t row = 0, turn = uniform() * sizes.size(); row < sizes.size(); ++row)
-        weight.set((first + row) * inputs + k,
-                   sizes[(row + turn) % sizes.size()] * (uniform() < 0.5 ? -1 : 1));
-  }
-  return weight;
+// Rotated activations are rounded to about 7 bits.
+double tolerance_of(Format format, double for_floats) {
+  return format == kInt8 || format == kInt4 ? 5e-2 : for_floats;
+}
+
+// By the definition of a Hadamard matrix, for whole groups.
+std::vector<double> rotated(const std::vector<double>& x) {
+  std::vector<double> turned(x.size());
+  for (size_t i = 0; i < x.size(); ++i)
+    for (size_t k = 0; k < 256; ++k)
+      turned[i] += x[i / 256 * 256 + k] * (__builtin_parity(i & k) ? -1. / 16 : 1. / 16);
+  return turned;
 }
 
 const Test packing("packed weights are exact, or as near as their bits allow", [] {
   for (Format format : kFormats) {
     describe("format", {format});
-    const Array weight = even_weights(source_type(format), 37, 301);
+    const Array weight = Array::random(source_type(format), {37, 301});
     const std::vector<double> held = Linear(format, weight).unpacked();
-    const double step = format == kInt4 ? 2. / 15 : format == kInt8 ? 1. / 127 : 0;
+    const double noise = format == kInt4 ? 0.05 : format == kInt8 ? 0.006 : 0;
     double squares = 0;
     for (size_t i = 0; i < held.size(); ++i) {
-      expect_near(held[i], weight[i], 1.5 * step, i);
+      expect_near(held[i], weight[i], 5 * noise, i);
       squares += std::pow(held[i] - weight[i], 2);
     }
-    expect(squares / held.size() <= step * step / 12, "the error is below that of plain rounding");
+    expect(squares / held.size() <= noise * noise, "the error is small on the whole");
   }
 });
 
 const Test tiles("products are right for every height of tile", [] {
   for (Format format : kFormats) {
-    const Linear linear(format, even_weights(source_type(format), 35, 69));
+    const Linear linear(format, Array::random(source_type(format), {35, 69}));
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 33, 55, 101}) {
       describe("format, rows", {format, rows});
-      expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs), 2e-5);
+      expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs), tolerance_of(format, 2e-5));
     }
   }
 });
@@ -202,15 +213,15 @@ const Test shapes("products are right for wide, deep and tiny weights, with a bi
       Array x = exact_activations(type, rows, inputs);
       // One thread takes the most panels at a time.
       with_threads(1, [&] {
-        const Linear linear(format, even_weights(source_type(format), outputs, inputs));
-        expect_product(linear, x, 1e-4, &bias, type);
+        const Linear linear(format, Array::random(source_type(format), {outputs, inputs}));
+        expect_product(linear, x, tolerance_of(format, 1e-4), &bias, type);
       });
     }
 });
 
 const Test rounding("activations are rounded no more than the format allows", [] {
   // Only bfloat16 weights may have their activations rounded to bfloat16.
-  constexpr double kTolerances[] = {1e-5, 1e-2, 1e-5, 3e-2, 3e-2};
+  constexpr double kTolerances[] = {1e-5, 1e-2, 1e-5, 5e-2, 5e-2};
   for (Format format : kFormats)
     for (int rows : {1, 34}) {
       describe("format, rows", {format, rows});
@@ -219,17 +230,84 @@ const Test rounding("activations are rounded no more than the format allows", []
     }
 });
 
-const Test extremes("the largest integer sums do not saturate", [] {
-  for (Format format : {kInt8, kInt4})
-    for (int rows : {2, 38}) {
-      describe("format, rows", {format, rows});
-      Array weight(Dtype::f32, {4, 256}), x(Dtype::f32, {rows, 256});
-      // One weight of the other sign in each group sends the rest to the end of their range.
-      for (int64_t i = 0; i < weight.numel(); ++i)
-        weight.set(i, (i / 256 % 2 ? -1 : 1) * (i % 32 ? 1 : -1));
-      for (int64_t i = 0; i < x.numel(); ++i) x.set(i, i / 256 % 2 ? -3 : 3);
-      expect_product(Linear(format, weight), x, 1e-4);
+// Rotates to `line`, scaled by 1 to 5 and with either sign from row to row.
+Array rows_that_rotate_to(const std::vector<double>& line, int64_t rows) {
+  const std::vector<double> plain = rotated(line);
+  Array x(Dtype::f32, {rows, int64_t(line.size())});
+  for (int64_t i = 0, width = x.width(); i < x.numel(); ++i)
+    x.set(i, plain[i % width] * (1 + i / width % 5) * (i / width % 2 ? -1 : 1));
+  return x;
+}
+
+const Test extremes("the largest integer sums do not overflow", [] {
+  // Each repeats, once it is rotated: whole strands, pairs, opposite pairs, and lone values.
+  const std::vector<double> patterns[] = {{1}, {1, 1, 0, 0}, {1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}, {1, -1}, {1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}};
+  constexpr int64_t kOutputs = 256, kInputs = 256;
+  for (const std::vector<double>& pattern : patterns) {
+    std::vector<double> line;
+    for (int k = 0; k < kInputs; ++k) line.push_back(pattern[k % pattern.size()]);
+    double squares = 0;
+    for (int k = 0; k < 32; k += 4) squares += line[k] * line[k] + line[k + 1] * line[k + 1];
+    for (Format format : {kInt8, kInt4}) {
+      // The largest codes that the format allows, of either sign.
+      const int byte = std::min<int>(181 / std::sqrt(squares), line[1] > 0 ? 64 : 127);
+      Portable plain(kOutputs, kInputs);
+      plain.scales.fill(1), plain.by_input.fill(1);
+      for (int64_t i = 0; i < plain.codes.numel(); ++i) {
+        const double value = line[i % kInputs] * (i / kInputs % 2 ? -1 : 1);
+        plain.codes.as<uint8_t>()[i] = format == kInt8 ? int(value * byte) : value > 0 ? 15 : value < 0 ? 0 : 8;
+        plain.tags.as<uint8_t>()[i / 16] = i / kInputs % 4 < 2 ? 7 : 15;
+      }
+      const Linear linear(format, plain);
+      const std::vector<double> w = linear.unpacked();
+      for (int rows : {2, 9}) {
+        describe("pattern, format, rows", {&pattern - patterns, format, rows});
+        const Array x = rows_that_rotate_to(line, rows);
+        const std::vector<double> a = x.values();
+        with_threads(1, [&] {
+          const Array out = linear.times(x);
+          for (int64_t i = 0; i < out.numel(); ++i) {
+            const double* row = &a[i / kOutputs * kInputs];
+            const double sum = std::inner_product(row, row + kInputs, &w[i % kOutputs * kInputs], 0.);
+            expect_element(out, i, sum, 0.01 * std::abs(sum));
+          }
+        });
+      }
     }
+  }
+});
+
+const Test bounded("quantizing to 8 bits bounds every strand and pair", [] {
+  // A lone weight rotates to equal sizes.
+  Array weight = Array::random(Dtype::f32, {24, 320});
+  for (int64_t i = 0; i < 16 * 320; ++i)
+    if (i % 320 != i / 320) weight.set(i, weight[i] * 1e-3);
+  const Portable plain = Linear(kInt8, weight).exported();
+  for (const int8_t* piece = plain.codes.as<int8_t>(); piece < plain.codes.as<int8_t>() + 24 * 320; piece += 32)
+    for (int strand : {0, 2}) {
+      int squares = 0;
+      for (int k = strand; k < 32; k += 4) {
+        squares += piece[k] * piece[k] + piece[k + 1] * piece[k + 1];
+        expect(std::abs(piece[k] + piece[k + 1]) <= 128, "a pair is in range");
+      }
+      expect(squares <= 181 * 181, "a strand is in range");
+    }
+});
+
+const Test heights("a row's product has the same bits in every tile", [] {
+  for (Format format : {kInt8, kInt4}) {
+    const Linear linear(format, Array::random(Dtype::f32, {130, 330}));
+    const Array x = Array::random(Dtype::f32, {50, 330}), all = linear.times(x);
+    for (int rows : {1, 2, 3, 4, 5, 8, 17, 33}) {
+      describe("format, rows", {format, rows});
+      Tensor some = x;
+      some.shape[0] = rows;
+      with_threads(1, [&] {
+        expect(!std::memcmp(linear.times(some).data, all.data, rows * 130 * sizeof(float)),
+               "the bits are the same");
+      });
+    }
+  }
 });
 
 const Test not_finite("NaN in one row reaches all of that row and no other", [] {
@@ -262,7 +340,7 @@ const Test deferred("a product finishes a deferred norm, on any number of thread
   for (Format format : {kBf16, kInt4})
     for (int64_t rows : {1, 50}) {
       describe("format, rows", {format, rows});
-      const Linear linear(format, even_weights(source_type(format), kOutputs, kInputs));
+      const Linear linear(format, Array::random(source_type(format), {kOutputs, kInputs}));
       const Array x = exact_activations(Dtype::bf16, rows, kInputs), plain = linear.times(x);
       Array weight(Dtype::f16, {kInputs});
       weight.fill(-2);
@@ -342,7 +420,7 @@ const Test repacked("quantized weights are repacked unchanged, and multiply righ
 const Test portable("portable codes leave and return unchanged", [] {
   for (Format format : {kInt8, kInt4}) {
     const Linear linear(format, Array::random(Dtype::f32, {37, 301}));
-    expect(linear.exported_and_imported().unpacked() == linear.unpacked(),
+    expect(Linear(format, linear.exported()).unpacked() == linear.unpacked(),
            "the values are the same");
   }
 });

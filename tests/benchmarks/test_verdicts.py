@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,44 +7,48 @@ from scipy.special import log_softmax
 from scipy.stats import entropy
 
 from benchmarks import accuracy, chart, speed, speed_report
-from benchmarks.peer import Peer
 from benchmarks.targets import TARGETS
 
 
-def row(case: str, ours: list[float], theirs: list[float], bandwidth: float = 100e9) -> dict:
-    target = next(target for target in TARGETS if target.case == case)
-    measured = {"ours": ours, "theirs": theirs, "read_bandwidth": [bandwidth]}
-    return asdict(target) | measured | {"bytes_per_token": 1e9, "isa": "native"}
+def row(case, ours, release, peer, limit=1e12):
+    """Of the large model in 8 bits: prefill needs 1.15 and 1.25, and decode 0.97 and 1.15."""
+    target = next(each for each in TARGETS if (each.format, each.case) == ("8-bit", case))
+    samples = {speed_report.OURS: ours, speed_report.RELEASE: release, "peer": peer}
+    limits = [{"read_bandwidth": limit, "peak_int8_ops": 2 * limit, "peak_bfloat16_flops": 1}]
+    work = {"bytes_per_token": 1e9, "flops_per_token": 2e9}
+    return asdict(target) | work | {"samples": samples, "limits": limits}
 
 
 @pytest.mark.parametrize(
     ("measured", "expected"),
     [
-        (row("decode", [12, 1, 13], [10, 9, 50]), "met"),
-        (row("decode", [11.9, 99, 1], [10, 10, 10]), "MISSED"),
-        (row("decode", [10], [10], bandwidth=11e9), "met (bandwidth)"),
-        (row("decode", [10], [10], bandwidth=11.2e9), "MISSED"),
-        (row("small-decode", [9], [10], bandwidth=9e9), "MISSED"),
-        (row("batch", [10], [10], bandwidth=10e9), "MISSED"),
+        (row("prefill", [13, 1, 14], [11, 11, 50], [10, 9, 50]), True),
+        (row("prefill", [13], [11.4], [10]), False),
+        (row("prefill", [13], [11], [10.5]), False),
+        (row("prefill", [10], [10], [10], limit=11.7e9), True),
+        (row("prefill", [10], [10], [10], limit=11.8e9), False),
+        (row("decode", [10], [10], [10], limit=11e9), True),
+        (row("decode", [10], [10], [10], limit=11.2e9), False),
+        (row("decode", [10], [10.4], [5], limit=10e9), False),
     ],
 )
-def test_medians_decide_and_bandwidth_excuses_only_large_decodes(measured, expected):
-    assert speed_report.outcome(measured) == expected
+def test_medians_decide_and_the_limit_excuses_all_but_a_loss_to_the_release(measured, expected):
+    assert speed_report.is_met(measured) == expected
 
 
-def test_the_peer_keeps_its_fastest_form_for_each_phase():
+def test_the_best_peer_is_the_fastest_that_ran_to_the_end():
+    measured = row("batch", [9, 9], [9, 9], [5, 5])
+    measured["samples"] |= {"faster": [6, 6], "dropped": [7]}
+    assert speed_report.best_peer(measured) == "faster"
+
+
+def test_peers_stay_while_they_are_near_the_fastest_in_some_phase():
     speeds = {"reads": (100, 5), "writes": (50, 10), "near": (85, 5), "slow": (70, 7)}
     samples = {
-        Peer(name, Path(), Path(), 1, ()): [{"prefill": prefill, "decode": decode}]
-        for name, (prefill, decode) in speeds.items()
+        name: [{"prefill": prefill, "decode": decode}] for name, (prefill, decode) in speeds.items()
     }
-
-    def kept(phases: list, tolerance: float) -> list[str]:
-        return [peer.label for peer in speed.contenders(samples, phases, tolerance)]
-
-    assert kept(["prefill", "decode"], 0.2) == ["reads", "writes", "near"]
-    assert kept(["prefill", "decode"], 0) == ["reads", "writes"]
-    assert kept(["decode"], 0) == ["writes"]
+    assert speed.contenders(samples, ["prefill", "decode"], 0.2) == ["reads", "writes", "near"]
+    assert speed.contenders(samples, ["decode"], 0) == ["writes"]
 
 
 def test_divergence_matches_scipy():
@@ -55,7 +58,7 @@ def test_divergence_matches_scipy():
 
 
 def test_chart_shows_wins_and_losses(tmp_path):
-    rows = [row("prefill", [60, 66, 63], [30, 30, 30]), row("decode", [8], [10])]
+    rows = [row("prefill", [60, 66, 63], [1, 1, 1], [30, 30, 30]), row("decode", [8], [1], [10])]
     machine = {"cpu": "Some CPU", "cores": 2, "vllm": "0.35.0"}
     chart.draw({"machine": machine, "rows": rows}, tmp_path / "speed.svg")
     text = "".join(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())

@@ -95,6 +95,11 @@ def test_machine_limits_count_the_work_that_was_timed(llm, monkeypatch):
     ticks = itertools.count(step=0.5)
     monkeypatch.setattr(roofline, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     work, launch = {}, native.launch
+    peaks = {
+        "multiply_float32": "peak_flops",
+        "multiply_bfloat16": "peak_bfloat16_flops",
+        "multiply_int8": "peak_int8_ops",
+    }
 
     def launch_and_count(op):
         launch(op)
@@ -102,8 +107,8 @@ def test_machine_limits_count_the_work_that_was_timed(llm, monkeypatch):
             out, data = (tensor.numpy() for tensor in op.tensors)
             assert (out[::97] == np.bitwise_xor.reduce(data[::97], 1)).all()
             work["read_bandwidth"] = data.nbytes
-        elif op.name == "multiply_add":  # Each result is a sum of so many products 1 * 1.
-            work["peak_flops"] = 2 * sum(op.tensors[0].tolist())
+        elif op.name in peaks:  # Each result counts multiply-adds.
+            work[peaks[op.name]] = 2 * sum(op.tensors[0].tolist())
 
     monkeypatch.setattr(native, "launch", launch_and_count)
     assert llm.collective_rpc("machine_limits") == [{name: 2 * n for name, n in work.items()}]

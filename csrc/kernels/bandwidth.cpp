@@ -1,4 +1,4 @@
-// Loops that do nothing but read memory, or multiply, to find what this machine can reach.
+// Loops that do nothing but read memory, to find this machine's bandwidth.
 #include "kernels/lines.h"
 
 namespace cb {
@@ -33,33 +33,11 @@ void run_read(const Op& op, Team& team) {
   });
 }
 
-void check_multiply(Op& op) { op.need_lines(kOut, "out", only(Dtype::f32), 1); }
-
-// Adds 1 * 1 to independent sums, so each value of out ends as its count of multiply-adds.
-void run_multiply(const Op& op, Team& team) {
-  constexpr int kChains = 2 * kFloatTileRows;
-  team.for_each(op.tensors[kOut].width(), [&](int64_t unit) {
-    const F one = splat(op.floats[0]);
-    F sums[kChains], total = {};
-    CB_UNROLL
-    for (int i = 0; i < kChains; ++i) sums[i] = splat(i);
-    for (int64_t round = 0; round < op.ints[0]; ++round) {
-      CB_UNROLL
-      for (int i = 0; i < kChains; ++i) sums[i] = fma(sums[i], one, one);
-    }
-    CB_UNROLL
-    for (int i = 0; i < kChains; ++i) total += sums[i] - float(i);
-    op.tensors[kOut].as<float>()[unit] = reduce_sum(total);
-  });
-}
-
 // Ints: how many bytes ahead to prefetch.
 const Register read_1({"read_1", 1 << kOut, 0, check_read, run_read<1>, nullptr});
 const Register read_2({"read_2", 1 << kOut, 0, check_read, run_read<2>, nullptr});
 const Register read_4({"read_4", 1 << kOut, 0, check_read, run_read<4>, nullptr});
 const Register read_8({"read_8", 1 << kOut, 0, check_read, run_read<8>, nullptr});
-// Ints: rounds. Floats: 1, which the compiler must not know.
-const Register multiply({"multiply_add", 1 << kOut, 0, check_multiply, run_multiply, nullptr});
 
 }  // namespace
 }  // namespace cb
