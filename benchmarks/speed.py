@@ -88,7 +88,9 @@ def _peers(target: Target, model: str, options: Namespace, threads: int) -> list
         programs["ik_llama.cpp"] = (options.ik, True)
     ways = [(), ("-fa", "off")] if CASES[target.case][0] == LONG else [()]
     return [
-        Peer(" ".join([name, kind, *way]), folder, llama_build.gguf(model, kind), threads, way, is_ik)
+        Peer(
+            " ".join([name, kind, *way]), folder, llama_build.gguf(model, kind), threads, way, is_ik
+        )
         for name, (folder, is_ik) in programs.items()
         for kind in GGUF_KINDS[target.format]
         for way in ways

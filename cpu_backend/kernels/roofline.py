@@ -35,7 +35,9 @@ def read_bandwidth() -> float:
 
 def peak_flops(kind: str = "float32") -> float:
     """Operations per second, counting a multiply-add as two. Or of `bfloat16`, or `int8`."""
-    counts = torch.empty((256 if kind == "float32" else 32) * len(team.thread_ids()), dtype=torch.float32)
+    counts = torch.empty(
+        (256 if kind == "float32" else 32) * len(team.thread_ids()), dtype=torch.float32
+    )
     seconds = _median_seconds(Op(f"multiply_{kind}", (counts,), (1 << 16,), (1.0,)))
     return 2 * counts.double().sum().item() / seconds
 

@@ -27,7 +27,8 @@ class CoarseUnit<TileDot<Bits>, Scaler> {
     ahead.spread_over(ceil_div(rows_, height_) * pieces / 2);
     for (int64_t row = 0; row < rows_; row += height_) {
       // The tiles keep their shapes, so the last block goes over some rows again.
-      const int64_t height = rows_ - row > kAmxRows ? height_ : std::min<int64_t>(height_, kAmxRows);
+      const int64_t height =
+          rows_ - row > kAmxRows ? height_ : std::min<int64_t>(height_, kAmxRows);
       const int64_t first = std::min(row, rows_ - height);
       const auto* runs = scaler->runs + first;
       height > kAmxRows ? block<true>(runs, *weights, pieces, ahead)

@@ -96,7 +96,8 @@ class ByteTiles {
     }
     const Scaler own = scaler;
     CB_UNROLL
-    for (int v = 0; v < 2 * Rows; ++v) own.add(row + v / 2, v % 2, Dot8::finish(dots[v / 2][v % 2]));
+    for (int v = 0; v < 2 * Rows; ++v)
+      own.add(row + v / 2, v % 2, Dot8::finish(dots[v / 2][v % 2]));
   }
 
   Unit unit_;

@@ -33,7 +33,9 @@ class CoarseProduct {
  private:
   struct Panels {
     const char* operator[](int64_t p) const { return first + p * bytes; }
-    int pieces_from(int64_t k) const { return std::min<int64_t>(Form::kRun, inputs.end - k) / kPiece; }
+    int pieces_from(int64_t k) const {
+      return std::min<int64_t>(Form::kRun, inputs.end - k) / kPiece;
+    }
     // Past its end, a stream goes on in the same panel of the next take.
     int64_t onward(int64_t offset) const {
       return offset < bytes ? offset : offset + (count - 1) * bytes;

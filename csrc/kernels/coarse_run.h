@@ -81,10 +81,13 @@ struct Piece {
 template <int Length, Offset kOffset>
 struct RunScaler {
   CB_INLINE void add(int64_t row, int half, F dot) const {
-    const CoarseRun<Length>& run = runs[row];
-    if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), splat(run.offset), dot);
-    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], splat(run.offset), dot);
-    sums[row][half] = fma(dot, of.scales[0][half] * run.scale, sums[row][half]);
+    add(row, half, dot, runs[row].scale, runs[row].offset);
+  }
+  // With that row's scale and offset at hand.
+  CB_INLINE void add(int64_t row, int half, F dot, float scale, float offset) const {
+    if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), splat(offset), dot);
+    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], splat(offset), dot);
+    sums[row][half] = fma(dot, of.scales[0][half] * scale, sums[row][half]);
   }
 
   RunScales<1> of;

@@ -28,8 +28,9 @@ class CoarseUnit<OuterDot<Bits>, Scaler> {
   }
 
   static double spin(int64_t rounds) {
-    return 64 * spin_chains<Accumulator, 8>(
-                    rounds, [](Accumulator& sum) { __builtin_mma_xvi8ger4pp(&sum, Octets{}, Octets{}); });
+    return 64 * spin_chains<Accumulator, 8>(rounds, [](Accumulator& sum) {
+             __builtin_mma_xvi8ger4pp(&sum, Octets{}, Octets{});
+           });
   }
 
  private:

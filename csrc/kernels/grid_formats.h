@@ -11,8 +11,8 @@ namespace cb {
 constexpr int kLargestShift = 3, kLargestGroup = 32 << kLargestShift;
 
 // A weight is scale * (code - zero point). A group is 2^shift runs of 32 inputs: a tag for each
-// output, and then the codes, which are held signed in 8 bits. A tag is a float32 scale whose lowest
-// byte has made way for the unsigned zero point.
+// output, and then the codes, which are held signed in 8 bits. A tag is a float32 scale whose
+// lowest byte has made way for the unsigned zero point.
 template <int Bits, class DotProduct>
 struct GridFormat {
   using Dot = DotProduct;

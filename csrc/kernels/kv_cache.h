@@ -81,7 +81,8 @@ struct KvCache {
     for (int64_t p = 0; p < value_panels; ++p) {
       to = values(target, token) - in_pairs * (token % 2) * (kPanel - 1) + p * value_panel_stride();
       CB_UNROLL
-      for (int i = 0; i < kPanel; ++i) to[in_pairs ? 2 * i : panel_slot<T>(i)] = line[p * kPanel + i];
+      for (int i = 0; i < kPanel; ++i)
+        to[in_pairs ? 2 * i : panel_slot<T>(i)] = line[p * kPanel + i];
     }
     std::copy_n(line + value_panels * kPanel, rest, rest_of_values(target, token));
   }

@@ -1,4 +1,6 @@
 // out = prepared activations x packed weights + bias.
+#include <numeric>
+
 #include "kernels/product.h"
 
 namespace cb {
@@ -42,23 +44,34 @@ class Product {
   }
 
  private:
+  // With several row blocks, a crew of neighbouring threads shares its panels, and each thread
+  // takes some of the blocks. The weights then come from memory once, and to the others from the
+  // L3.
   void share_panels(Team& team, float* sums) {
     struct Share {
       Range panels;
-      int64_t takes, blocks;
+      int64_t takes, first_block, blocks;
       int64_t size() const { return takes * blocks; }
     };
-    const int64_t take = panels_per_take(panels_, threads_, rows_);
+    // A quarter of the threads are likely to lie in one NUMA node.
+    const int64_t crew = threads_ % 4 ? 1 : std::gcd(blocks_, threads_ / 4),
+                  crews = threads_ / crew;
+    const int64_t take = panels_per_take(panels_ * crew, threads_, rows_);
     const auto share_of = [&](int owner) {
-      const Range own = Range{0, panels_}.share(owner, threads_);
-      return Share{own, ceil_div(own.size(), take), blocks_};
+      const Range own = Range{0, panels_}.share(owner / crew, crews);
+      return Share{own, ceil_div(own.size(), take), owner % crew * (blocks_ / crew),
+                   blocks_ / crew};
     };
     team.share_out(share_of, [&](const Share& share, int64_t i) {
-      const int64_t first = share.panels.begin + i % share.takes * take, pass = i / share.takes;
+      const int64_t first = share.panels.begin + i % share.takes * take;
+      const int64_t pass = share.first_block + i / share.takes;
       const Range panels{first, std::min(first + take, share.panels.end)};
       const RowBlock block = row_block(op_.tensors[kPrepared], pass);
       multiply_rows(matrix_, op_.tensors[kPacked].data, block, panels, {0, matrix_.depth()}, sums);
-      team.count(pass ? kRepeatedReads : kFirstReads, panels.size() * panel_bytes_);
+      team.count(share.first_block ? kActivationReads
+                 : pass            ? kRepeatedReads
+                                   : kFirstReads,
+                 panels.size() * panel_bytes_);
       team.count(kActivationReads, block.rows * op_.tensors[kPrepared].width());
       write(team, panels, pass, sums);
     });

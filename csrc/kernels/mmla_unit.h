@@ -38,7 +38,8 @@ class CoarseUnit<MatrixDot<Bits>, Scaler> {
   }
 
   static double spin(int64_t rounds) {
-    return 32 * spin_chains<I, 16>(rounds, [](I& sum) { sum = vmmlaq_s32(sum, Vector{}, Vector{}); });
+    return 32 *
+           spin_chains<I, 16>(rounds, [](I& sum) { sum = vmmlaq_s32(sum, Vector{}, Vector{}); });
   }
 
  private:

@@ -56,7 +56,7 @@ class PairTiles {
   // Makes one run of a panel ready for all the rows.
   template <class Form>
   CB_INLINE void unpack(int place, Form form, const char* panel, int64_t run, int pieces) {
-    I first_totals[2] = {};
+    I of_bias[2] = {};
     weights_[place] = reinterpret_cast<const Vector(*)[2]>(form.piece(panel, run, 0).words);
     for (int i = 0; i < pieces; ++i) {
       const auto piece = form.piece(panel, run, i);
@@ -78,63 +78,65 @@ class PairTiles {
             sum = ByteVector(Dot::in_order(Vector(sum + centred)));
           }
           own = Vector(piece.multipliers(half));
-          first_totals[half] -= Dot::add_pairs(Dot::multiply(bias(), Vector(sum)), own);
+          of_bias[half] += Dot::add_pairs(Dot::multiply(bias(), Vector(sum)), own);
         }
       }
     }
-    std::copy_n(first_totals, 2, first_totals_ + 2 * place);
+    of_bias_[2 * place] = of_bias[0], of_bias_[2 * place + 1] = of_bias[1];
   }
 
   __attribute__((noinline)) void multiply(const Scaler* scalers, int panels, int pieces,
                                           RunAhead& ahead) const {
-    if (kPanels > 1 && panels == kPanels) {
-      ahead.spread_over(rows_);
-      for (int64_t row = 0; row < rows_; ++row) {
-        ahead.step();
-        tile<1, kPanels>(scalers, 0, row, pieces);
-      }
-      return;
-    }
-    const int tiles = ceil_div(rows_, Dot::kTileRows);
-    ahead.spread_over(tiles * panels);
-    for (int row = 0, left = tiles, height; left; --left, row += height) {
-      height = int(rows_ - row) / left;
-      for (int p = 0; p < panels; ++p) {
-        ahead.step();
-        with_constant<Dot::kTileRows>(height, [&](auto n) { tile<n, 1>(scalers, p, row, pieces); });
-      }
+    if (kPanels > 1 && panels == kPanels)
+      return tiles<1, kPanels>(scalers, 0, {0, rows_}, pieces, ahead);
+    const int64_t whole = rows_ / Dot::kTileRows * Dot::kTileRows;
+    for (int p = 0; p < panels; ++p) {
+      if (whole) tiles<Dot::kTileRows, 1>(scalers, p, {0, whole}, pieces, ahead);
+      with_constant<Dot::kTileRows - 1>(
+          rows_ - whole, [&](auto n) { tiles<n, 1>(scalers, p, {whole, rows_}, pieces, ahead); });
     }
   }
 
  private:
   static CB_INLINE Vector bias() { return Vector(ByteVector{} + uint8_t(kActivationBias)); }
 
+  template <int Rows, int Panels>
+  __attribute__((noinline)) void tiles(const Scaler* scalers, int first, Range rows, int pieces,
+                                       RunAhead& ahead) const {
+    ahead.spread_over(rows.size() / Rows);
+    for (int64_t row = rows.begin; row < rows.end; row += Rows) {
+      ahead.step();
+      tile<Rows, Panels>(scalers, Panels == kPanels ? 0 : first, row, pieces);
+    }
+  }
+
   // A strand of centred nibbles fits with the bias: 16 * 8 * 255 < 2^15.
   template <int Rows, int Panels>
   CB_INLINE void tile(const Scaler* scalers, int first, int64_t row, int pieces) const {
     constexpr int kWide = 2 * Panels;
     const Run* runs = scalers->runs + row;
-    I totals[Rows][kWide];
-    CB_UNROLL
-    for (int v = 0; v < Rows * kWide; ++v)
-      totals[v / kWide][v % kWide] = first_totals_[2 * first + v % kWide];
+    I totals[Rows][kWide] = {};
     for (int i = 0; i < pieces; ++i) {
       const Vector* own = of_pieces_[i] + 2 * first;
       Vector strands[Rows][kWide];
       CB_UNROLL
       for (int step = 0; step < kSteps; ++step) {
+        const int at = i * kSteps + step;
+        Vector w[kWide];
+        CB_UNROLL
+        for (int v = 0; v < kWide; ++v) {
+          w[v] = Bits == 8 ? load_as<Vector>(weights_[first + v / 2][at] + v % 2)
+                           : unpacked_[at][2 * first + v];
+          if (Rows > 1) w[v] = Dot::in_order(w[v]);  // Which keeps it in a register.
+        }
         CB_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Vector a = Dot::broadcast(runs[r].values + i * kPiece + step * 4);
           CB_UNROLL
-          for (int v = 0; v < kWide; ++v) {
-            const int at = i * kSteps + step;
-            const Vector w = Bits == 8 ? load_as<Vector>(weights_[first + v / 2][at] + v % 2)
-                                       : unpacked_[at][2 * first + v];
-            strands[r][v] = step        ? Dot::accumulate(strands[r][v], a, w)
-                            : Bits == 8 ? Dot::accumulate(own[v], a, w)
-                                        : Dot::multiply(a, w);
-          }
+          for (int v = 0; v < kWide; ++v)
+            strands[r][v] = step        ? Dot::accumulate(strands[r][v], a, w[v])
+                            : Bits == 8 ? Dot::accumulate(own[v], a, w[v])
+                                        : Dot::multiply(a, w[v]);
         }
       }
       CB_UNROLL
@@ -143,9 +145,14 @@ class PairTiles {
             strands[v / kWide][v % kWide], Bits == 8 ? Vector(U{} + 0x10001) : own[v % kWide]);
     }
     CB_UNROLL
-    for (int v = 0; v < Rows * kWide; ++v)
-      scalers[first + v % kWide / 2].add(row + v / kWide, v % 2,
-                                         to_float(totals[v / kWide][v % kWide]));
+    for (int r = 0; r < Rows; ++r) {
+      const float scale = runs[r].scale, offset = runs[r].offset;
+      CB_UNROLL
+      for (int v = 0; v < kWide; ++v) {
+        if (Bits == 4) totals[r][v] -= of_bias_[2 * first + v];
+        scalers[first + v / 2].add(row + r, v % 2, to_float(totals[r][v]), scale, offset);
+      }
+    }
   }
 
   const int64_t rows_;
@@ -153,7 +160,7 @@ class PairTiles {
   Vector unpacked_[Bits == 4 ? Length / 4 : 1][2 * kPanels];
   // What each strand starts from, for bytes. What it is multiplied by, for nibbles.
   Vector of_pieces_[Length / kPiece][2 * kPanels];
-  I first_totals_[2 * kPanels];
+  I of_bias_[2 * kPanels];  // What the bias adds to the totals of nibbles.
 };
 
 }  // namespace cb

@@ -71,7 +71,8 @@ void run(const Op& op, Team& team) {
   });
 }
 
-// After the matrix's ints: the band's first row. A code or a tag is one byte. `order` names the input in each slot, or -1.
+// After the matrix's ints: the band's first row. A code or a tag is one byte. `order` names the
+// input in each slot, or -1.
 const Register import_codes({"import_codes", 1 << kPacked, 0, check, run<true>, nullptr});
 const Register export_codes({"export_codes", 0b11110, 0, check, run<false>, nullptr});
 

@@ -132,7 +132,8 @@ void check(Op& op) {
   matrix.check_prepared(op, kPrepared, x.shape[0]);
   op.nanoseconds = x.numel() / 2;
   // Inputs that are sorted into slots come from anywhere in the row.
-  if (!matrix.slots) cut_second_dimension(op, 1, matrix.visit_product([](auto form) { return form.kRun; }));
+  if (!matrix.slots)
+    cut_second_dimension(op, 1, matrix.visit_product([](auto form) { return form.kRun; }));
 }
 
 void run(const Op& op, Team& team, Part part) {

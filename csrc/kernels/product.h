@@ -32,7 +32,7 @@ inline int64_t panels_per_take(int64_t panels, int64_t threads, int64_t rows) {
   // Fewer, where a thread would otherwise have too few takes to end together with the others.
   const int64_t least_takes = threads * std::clamp<int64_t>(threads, 4, 16);
   // And where the sums of many rows and wide panels would not stay in L1.
-  constexpr int64_t kMostSumBytes = 24 << 10;
+  constexpr int64_t kMostSumBytes = 32 << 10;
   const int64_t fitting = kMostSumBytes / (std::clamp<int64_t>(rows, 1, kRowBlock) * kPanel * 4);
   return std::clamp<int64_t>(panels / least_takes, 1, std::min(fitting, kMostPanels));
 }

@@ -8,7 +8,8 @@ namespace cb {
 
 // What a tag of cpu_int4 stands for. The sign says which end of the grid has the extra code.
 // Mirrored in docs/formats.md.
-constexpr int8_t kMultipliers[16] = {7, 8, 9, 10, 11, 12, 13, 15, -7, -8, -9, -10, -11, -12, -13, -15};
+constexpr int8_t kMultipliers[16] = {7,  8,  9,  10,  11,  12,  13,  15,
+                                     -7, -8, -9, -10, -11, -12, -13, -15};
 
 // A row is divided by the input scales, rotated, and cut into groups. A rotated weight is
 //   group scale * code                                   in 8.06 bits, or
@@ -66,7 +67,8 @@ struct RotatedFormat {
       const U word = load_as<U>(group + kTagsAt + (i / 4 * 2 + half) * sizeof(U));
       // With a bias, only the upper byte of each strand is used.
       const U tags = (word >> i % 4 * 4 & 0x000f000f) << 8;
-      piece.multiplier_bytes[half] = look_up(kTable.data(), kCodeBias<Dot8> ? tags : tags | tags >> 8);
+      piece.multiplier_bytes[half] =
+          look_up(kTable.data(), kCodeBias<Dot8> ? tags : tags | tags >> 8);
     }
     return piece;
   }
@@ -74,7 +76,9 @@ struct RotatedFormat {
   // The weights of one output and group, before their input scales. `count` is whole blocks.
   static void read_run(const char* panel, int64_t run, int output, int64_t count, float* values) {
     const char* group = panel + stream_at(run);
-    const auto read = [&](Field field) { return load_as<uint32_t>(group + field.word_at) >> field.shift; };
+    const auto read = [&](Field field) {
+      return load_as<uint32_t>(group + field.word_at) >> field.shift;
+    };
     const float scale = scales(panel, run).scales[0][output / kLanes][output % kLanes];
     for (int k = 0; k < count; ++k) {
       const uint32_t code = read(code_of(output, k));

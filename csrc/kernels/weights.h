@@ -12,7 +12,7 @@ namespace cb {
 
 // Activations are laid out in blocks of this many rows. A block is multiplied by all the weights
 // before the next one, and its share of one run of inputs stays in L2.
-constexpr int64_t kRowBlock = 96;
+constexpr int64_t kRowBlock = 128;
 
 // A thread takes up to this many panels at a time, and reads them side by side. A core's own
 // prefetchers fetch a third more from four streams than from one, and no more from eight.
@@ -69,8 +69,8 @@ struct Float8Format {
 //   kQuantized  its product is in integers, so activations are quantized too;
 //   kRepacked   it holds a checkpoint's own codes, and is filled by `repack` or `repack_blocks`;
 //   kRotated    its inputs are scaled and rotated.
-// After the last panel come the float32 scale of each input, if it is rotated, and the int32 input of
-// each slot, if there are slots.
+// After the last panel come the float32 scale of each input, if it is rotated, and the int32 input
+// of each slot, if there are slots.
 using Formats =
     std::tuple<FloatFormat<float>, FloatFormat<BF16>, FloatFormat<F16>, Int8, Int4,
                GridFormat<8, Dot8>, GridFormat<4, Dot4>, Float8Format, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
@@ -137,7 +137,9 @@ struct Matrix {
   float* input_scales(char* packed) const {
     return reinterpret_cast<float*>(packed + panels() * panel_bytes());
   }
-  int32_t* order(char* packed) const { return reinterpret_cast<int32_t*>(input_scales(packed) + rotated() * inputs); }
+  int32_t* order(char* packed) const {
+    return reinterpret_cast<int32_t*>(input_scales(packed) + rotated() * inputs);
+  }
   // Of prepared activations.
   int64_t row_bytes() const {
     return visit_product([&](auto f) {

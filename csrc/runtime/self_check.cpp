@@ -69,7 +69,8 @@ class Trial {
     for (int32_t i = 0; i < kTokens; ++i) slots.as<int32_t>()[i] = i;
     starts.as<int32_t>()[1] = length.as<int32_t>()[0] = kTokens;
     call("write_kv", {x, x, slots, cache}, {kCode});
-    call("attention", {out, x, cache, make(Dtype::i32, {1, 1}), starts, length}, {0, 0, kCode}, 0.2);
+    call("attention", {out, x, cache, make(Dtype::i32, {1, 1}), starts, length}, {0, 0, kCode},
+         0.2);
     keep("attention", tolerance, out);
   }
 

@@ -41,7 +41,9 @@ CB_INLINE I load_ints(const int8_t* from) {
 
 // For kernels/short_product.h: a lane is two 16-bit integers.
 #define CB_SHORT_PRODUCTS
-CB_INLINE I load_shorts(const int8_t* from) { return I(_mm256_cvtepi8_epi16(load_as<__m128i>(from))); }
+CB_INLINE I load_shorts(const int8_t* from) {
+  return I(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+}
 // A float broadcast needs only the load unit.
 CB_INLINE I splat_bits(const void* from) { return I(splat(load_as<float>(from))); }
 CB_INLINE I dot_shorts(I sum, I a, I b) {

@@ -33,7 +33,9 @@ CB_INLINE I load_ints(const int8_t* from) {
 
 // For kernels/short_product.h: a lane is two 16-bit integers.
 #define CB_SHORT_PRODUCTS
-CB_INLINE I load_shorts(const int8_t* from) { return I(_mm512_cvtepi8_epi16(load_as<__m256i>(from))); }
+CB_INLINE I load_shorts(const int8_t* from) {
+  return I(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+}
 CB_INLINE I splat_bits(const void* from) { return I{} + load_as<int32_t>(from); }
 CB_INLINE I dot_shorts(I sum, I a, I b) {
 #ifdef __AVX512VNNI__

@@ -49,8 +49,8 @@ struct FloatDot {
   using Vector = F;
   using Activation = float;
   static constexpr int kTileRows = 4;
-  static constexpr int kBlock = 32;      // Activations that share a scale.
-  static constexpr int kDepth = 1;       // Inputs that one `multiply` covers.
+  static constexpr int kBlock = 32;     // Activations that share a scale.
+  static constexpr int kDepth = 1;      // Inputs that one `multiply` covers.
   static constexpr int kLargest = 511;  // Of a quantized activation: 256 * 128 * 511 < 2^24.
 
   // Where the code for the k-th input of a word lies.

@@ -41,7 +41,8 @@ class Linear {
   Linear(Format format, const Portable& plain)
       : Linear(plain.codes.shape[0], plain.by_input.width(),
                {format, plain.codes.shape[0], plain.by_input.width()}) {
-    run(op("import_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input}, ints_));
+    run(op("import_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input},
+           ints_));
   }
 
   // Repacks in two bands. `order` has the input of each slot, or is empty.
@@ -74,7 +75,8 @@ class Linear {
 
   Portable exported() const {
     Portable plain(outputs, inputs);
-    run(op("export_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input}, ints_));
+    run(op("export_codes", {packed_, plain.codes, plain.tags, plain.scales, plain.by_input},
+           ints_));
     return plain;
   }
 
@@ -196,7 +198,8 @@ const Test tiles("products are right for every height of tile", [] {
     const Linear linear(format, Array::random(source_type(format), {35, 69}));
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 33, 55, 101}) {
       describe("format, rows", {format, rows});
-      expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs), tolerance_of(format, 2e-5));
+      expect_product(linear, exact_activations(Dtype::f32, rows, linear.inputs),
+                     tolerance_of(format, 2e-5));
     }
   }
 });
@@ -241,7 +244,12 @@ Array rows_that_rotate_to(const std::vector<double>& line, int64_t rows) {
 
 const Test extremes("the largest integer sums do not overflow", [] {
   // Each repeats, once it is rotated: whole strands, pairs, opposite pairs, and lone values.
-  const std::vector<double> patterns[] = {{1}, {1, 1, 0, 0}, {1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}, {1, -1}, {1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}};
+  const std::vector<double> patterns[] = {{1},
+                                          {1, 1, 0, 0},
+                                          {1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+                                           0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0},
+                                          {1, -1},
+                                          {1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}};
   constexpr int64_t kOutputs = 256, kInputs = 256;
   for (const std::vector<double>& pattern : patterns) {
     std::vector<double> line;
@@ -255,7 +263,10 @@ const Test extremes("the largest integer sums do not overflow", [] {
       plain.scales.fill(1), plain.by_input.fill(1);
       for (int64_t i = 0; i < plain.codes.numel(); ++i) {
         const double value = line[i % kInputs] * (i / kInputs % 2 ? -1 : 1);
-        plain.codes.as<uint8_t>()[i] = format == kInt8 ? int(value * byte) : value > 0 ? 15 : value < 0 ? 0 : 8;
+        plain.codes.as<uint8_t>()[i] = format == kInt8 ? int(value * byte)
+                                       : value > 0     ? 15
+                                       : value < 0     ? 0
+                                                       : 8;
         plain.tags.as<uint8_t>()[i / 16] = i / kInputs % 4 < 2 ? 7 : 15;
       }
       const Linear linear(format, plain);
@@ -268,7 +279,8 @@ const Test extremes("the largest integer sums do not overflow", [] {
           const Array out = linear.times(x);
           for (int64_t i = 0; i < out.numel(); ++i) {
             const double* row = &a[i / kOutputs * kInputs];
-            const double sum = std::inner_product(row, row + kInputs, &w[i % kOutputs * kInputs], 0.);
+            const double sum =
+                std::inner_product(row, row + kInputs, &w[i % kOutputs * kInputs], 0.);
             expect_element(out, i, sum, 0.01 * std::abs(sum));
           }
         });
@@ -283,7 +295,8 @@ const Test bounded("quantizing to 8 bits bounds every strand and pair", [] {
   for (int64_t i = 0; i < 16 * 320; ++i)
     if (i % 320 != i / 320) weight.set(i, weight[i] * 1e-3);
   const Portable plain = Linear(kInt8, weight).exported();
-  for (const int8_t* piece = plain.codes.as<int8_t>(); piece < plain.codes.as<int8_t>() + 24 * 320; piece += 32)
+  for (const int8_t* piece = plain.codes.as<int8_t>(); piece < plain.codes.as<int8_t>() + 24 * 320;
+       piece += 32)
     for (int strand : {0, 2}) {
       int squares = 0;
       for (int k = strand; k < 32; k += 4) {

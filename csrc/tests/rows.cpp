@@ -73,12 +73,12 @@ const Test reading("the bandwidth loops read every word", [] {
 });
 
 const Test counting("the arithmetic loops count their work", [] {
-for (const char* name : {"multiply_float32", "multiply_bfloat16", "multiply_int8"}) {
-  const Array once(Dtype::f32, {1}), often(Dtype::f32, {5});
-  run({op(name, {once}, {1}, {1}), op(name, {often}, {100}, {1})});
-  expect(once[0] >= 4, "a round is at least one vector");
-  for (int64_t i = 0; i < 5; ++i) expect_near(often[i], 100 * once[0], 0, i);
-}
+  for (const char* name : {"multiply_float32", "multiply_bfloat16", "multiply_int8"}) {
+    const Array once(Dtype::f32, {1}), often(Dtype::f32, {5});
+    run({op(name, {once}, {1}, {1}), op(name, {often}, {100}, {1})});
+    expect(once[0] >= 4, "a round is at least one vector");
+    for (int64_t i = 0; i < 5; ++i) expect_near(often[i], 100 * once[0], 0, i);
+  }
 });
 
 }  // namespace

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from scipy.linalg import hadamard
 from transformers import AutoModelForCausalLM
 
 from cpu_backend.cli.main import main
@@ -24,6 +25,7 @@ from tests.models import small
 
 full = pytest.mark.full
 FORMAT_1 = Path(__file__).with_name("format1")
+FORMAT_2 = Path(__file__).with_name("format2")
 OPTIONS = {**small.OPTIONS, "max_logprobs": -1}
 
 
@@ -41,25 +43,39 @@ def export(model, folder, quantization="cpu_int4", launcher=()):
     return subprocess.run([*launcher, *command], capture_output=True, text=True)
 
 
+def nibbles(octets):
+    return torch.stack([octets % 16, octets // 16], -1).flatten(-2)
+
+
+def format_1(codes, is_int4, tags, output_scales, input_scales):
+    inputs = input_scales.shape[-1]
+    tags = (tags.long() % 2**16).repeat_interleave(32 if is_int4 else 64, -1)[..., :inputs]
+    steps = nibbles(codes)[..., :inputs] - tags % 64 / 4 if is_int4 else (codes + 128) % 256 - 128
+    scales = (1 + tags % 4096 / 4096) * 2.0 ** (tags // 4096 - 15)
+    return output_scales[..., None] * input_scales[..., None, :] * scales * steps
+
+
+def format_2(codes, is_int4, tags, scales, input_scales):
+    """By the formula in docs/formats.md."""
+    steps = nibbles(codes) - 8 if is_int4 else (codes + 128) % 256 - 128
+    k = torch.arange(width := steps.shape[-1])
+    if is_int4:
+        tags = nibbles(tags.long())[..., k // 32 * 2 + k // 2 % 2]
+        steps *= torch.tensor([7, 8, 9, 10, 11, 12, 13, 15])[tags % 8] * (1 - tags // 8 * 2)
+    sizes = [256] * (width // 256) + [64] * (width % 256 // 64)
+    rotation = torch.block_diag(*(torch.tensor(hadamard(n) / n**0.5) for n in sizes))
+    values = (steps * scales.double()[..., k // 256]) @ rotation
+    return (values[..., : input_scales.shape[-1]] * input_scales[..., None, :]).float()
+
+
 def as_documented(tensors):
-    """The weights, by the formula in docs/formats.md."""
     weights = dict(tensors)
     for name in [name for name in tensors if "_codes" in name]:
         weight, _, kind = name.rpartition(".")
         codes = weights.pop(name).long()
-        tags, by_output, by_input = (
-            weights.pop(f"{weight}.{each}") for each in ("tags", "output_scales", "input_scales")
-        )
-        inputs, is_int4 = by_input.shape[-1], kind.startswith("int4")
-        tags = (tags.long() % 2**16).repeat_interleave(32 if is_int4 else 64, -1)[..., :inputs]
-        if is_int4:
-            steps = (
-                torch.stack([codes % 16, codes // 16], -1).flatten(-2)[..., :inputs] - tags % 64 / 4
-            )
-        else:
-            steps = (codes + 128) % 256 - 128
-        scales = (1 + tags % 4096 / 4096) * 2.0 ** (tags // 4096 - 15)
-        values = by_output[..., None] * by_input[..., None, :] * scales * steps
+        own = [each for each in weights if each.startswith(f"{weight}.")]
+        parts = {each.rpartition(".")[2]: weights.pop(each) for each in own}
+        values = (format_2 if "scales" in parts else format_1)(codes, "int4" in kind, **parts)
         weights[weight] = values.mT.contiguous() if kind.endswith("_transposed") else values
     return weights
 
@@ -77,27 +93,50 @@ def dequantized(folder, target):
 @pytest.mark.parametrize("kind", [formats.INT8, formats.INT4], ids=lambda kind: kind.name)
 @pytest.mark.usefixtures("variant")
 def test_codes_leave_and_return_unchanged(kind):
-    held = linear.pack(torch.randn(70, 203) * torch.rand(203), kind.bits)
+    held = linear.pack(torch.randn(70, 603) * torch.rand(603), kind.bits)
     (part,), values = held.parts(), linear.unpack(held, torch.float32)
     codes = portable_codes.export_rows(part.stack[0], part.matrix, kind, range(5, 70))
     tensors = exported.parts_of("w", codes, kind, is_transposed=False)
-    torch.testing.assert_close(as_documented(tensors)["w"], values[5:], atol=0, rtol=1e-6)
-    ((_, weight),) = exported.join(tensors.items(), torch.float32, lambda _: None)
+    torch.testing.assert_close(as_documented(tensors)["w"], values[5:], atol=1e-6, rtol=0)
+    ((_, weight),) = exported.join(tensors.items(), 2, torch.float32, lambda _: None)
     for cut, layout in (
         (slice(None), kind.name),
-        (slice(64, 190), kind.name),
-        (slice(7, 99), "float32"),
+        (slice(256, 512), kind.name),
+        (slice(256, None), kind.name),
+        (slice(0, 200), kind.name),
+        (slice(0, 130), f"{kind.name}/0/256"),
+        (slice(301, None), f"{kind.name}/0/384"),
+        (slice(250, 260), "float32"),
     ):
         own = weight[:, cut]
         again, _ = repack.pack(own.sources, own.row_index, torch.zeros(own.shape))
         assert again.layout == layout
         assert torch.equal(linear.unpack(again, torch.float32), values[5:, cut])
+        x = torch.randn(9, own.shape[1])
+        exact = x @ values[5:, cut].T
+        assert (linear.linear(x, again) - exact).std() < 0.02 * exact.std()
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[full, two_cpus])])
-def test_format_1_is_served(tmp_path, ranks):
-    with engine(str(FORMAT_1), **OPTIONS, tensor_parallel_size=ranks) as llm:
-        assert small.divergence(llm, dequantized(FORMAT_1, tmp_path / "plain")) < small.MOST_KL
+@pytest.mark.parametrize(
+    ("folder", "ranks"),
+    [
+        (FORMAT_2, 1),
+        pytest.param(FORMAT_1, 1, marks=full),
+        *(pytest.param(each, 2, marks=[full, two_cpus]) for each in (FORMAT_1, FORMAT_2)),
+    ],
+)
+def test_every_format_is_served(tmp_path, folder, ranks):
+    with engine(str(folder), **OPTIONS, tensor_parallel_size=ranks) as llm:
+        assert small.divergence(llm, dequantized(folder, tmp_path / "plain")) < small.MOST_KL
+
+
+def test_format_1_keeps_its_values():
+    tensors = load_file(FORMAT_1 / "model-00001.safetensors")
+    expected = as_documented(tensors)
+    weights = dict(exported.join(tensors.items(), 1, torch.float32, lambda _: None))
+    assert weights.keys() == expected.keys()
+    for name, weight in weights.items():
+        torch.testing.assert_close(weight * 1, expected[name])
 
 
 @pytest.mark.parametrize(
@@ -173,9 +212,9 @@ def test_nothing_is_overwritten(tmp_path, capsys, name):
 
 
 def test_a_later_version_and_a_damaged_tensor_are_refused():
-    with pytest.raises(Refusal, match=r"format version 2.*Upgrade"):
-        read_scheme({"quant_method": "cpu_int4", "format_version": 2})
-    tensors = load_file(FORMAT_1 / "model-00001.safetensors")
-    del tensors["model.embed_tokens.weight.tags"]
+    with pytest.raises(Refusal, match=r"format version 3.*Upgrade"):
+        read_scheme({"quant_method": "cpu_int4", "format_version": 3})
+    tensors = load_file(FORMAT_2 / "model-00001.safetensors")
+    del tensors["model.embed_tokens.weight.scales"]
     with pytest.raises(Refusal, match=r"embed_tokens\.weight in this export are missing"):
-        list(exported.join(tensors.items(), torch.float32, lambda _: None))
+        list(exported.join(tensors.items(), 2, torch.float32, lambda _: None))

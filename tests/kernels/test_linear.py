@@ -9,7 +9,7 @@ from tests.kernels.support import assert_rounded, dtypes, examples, padded, seed
 
 pytestmark = pytest.mark.usefixtures("variant")
 
-rows = st.integers(0, 14) | st.sampled_from([95, 96, 97, 200])
+rows = st.integers(0, 14) | st.sampled_from([127, 128, 129, 260])
 outputs = st.integers(1, 70) | st.sampled_from([257, 1100])
 inputs = st.integers(1, 70) | st.sampled_from([255, 256, 257, 777])
 
@@ -41,19 +41,34 @@ def test_integer_product(m, n, k, dtype, bits, seed):
     x, weight, bias = padded((m, k), dtype), padded((n, k), dtype), torch.randn(n)
     packed = linear.pack(weight, bits)
     held = unpacked(packed)
-    step = weight.double().abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
-    assert ((held - weight.double()).abs() <= 1.6 * step).all()
-    # Each activation is off by at most half a step of 7 bits, and those errors are independent.
-    noise = x.double().abs().amax(1, keepdim=True) / 126 * held.norm(dim=1)
+    # Rotating spreads the errors evenly over a row. Scaling the inputs back can only shrink them.
+    size = weight.double().abs().amax(1, keepdim=True)
+    assert ((held - weight.double()).abs() <= size * (0.6 if bits == 4 else 0.06)).all()
+    noise = x.double().abs().amax(1, keepdim=True) / 126 * size * k**0.5
     error = linear.linear(x, packed, bias, torch.float32) - (x.double() @ held.T + bias)
-    assert (error.abs() <= 2.5 * noise + 1e-5).all()
+    assert (error.abs() <= 3 * noise + 1e-5).all()
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0060), (4, 0.0770)])
-def test_quantization_error_on_normal_weights(bits, limit):
-    # Rounding to a symmetric grid by the group's largest value gives 0.0060 and 0.086.
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0090), (4, 0.0750)])
+@pytest.mark.parametrize("outliers", [False, True])
+def test_quantization_error_as_a_share_of_the_weights(bits, limit, outliers):
+    # A symmetric grid for each 32 normal weights gives 0.0054 and 0.086, and more with outliers.
     weight = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
-    assert (unpacked(linear.pack(weight, bits)) - weight).std() < limit
+    if outliers:
+        weight.view(-1)[::97] *= 8
+    assert (unpacked(linear.pack(weight, bits)) - weight).std() < limit * weight.std()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("kind", ["outlier", "positive", "constant"])
+def test_rotating_serves_any_activations(bits, kind):
+    torch.manual_seed(0)
+    packed, x = linear.pack(torch.randn(64, 576), bits), torch.randn(9, 576)
+    x = {"outlier": x.index_fill(1, torch.tensor([5, 520]), 1e4), "positive": x.abs()}.get(
+        kind, x * 0 + 1
+    )
+    exact = x.double() @ unpacked(packed).T
+    assert (linear.linear(x, packed) - exact).std() < 0.012 * exact.std()
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.015), (4, 0.1)])
@@ -70,22 +85,13 @@ def test_inputs_with_large_activations_and_small_weights_stay_accurate(bits, lim
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("m", [1, 9])
 @pytest.mark.parametrize(("w", "a"), [(1, 1), (1, -1), (-1, 1), (-1, -1)])
-def test_the_largest_integer_sums_do_not_overflow(bits, m, w, a):
-    k = 1 << 15
-    packed = linear.pack(torch.full((16, k), float(w)), bits)
-    out = linear.linear(torch.full((m, k), float(a)), packed)
-    torch.testing.assert_close(
-        out.double(), a * unpacked(packed).sum(1).expand(m, -1), rtol=1e-4, atol=0
-    )
-    torch.testing.assert_close(out, torch.full_like(out, w * a * k), rtol=0.01, atol=0)
-
-
-@pytest.mark.parametrize("pair", [(1, 1), (1, -1), (-1, -1), (1, 0), (0.504, 0.496), (-1, -0.004)])
-def test_neighbouring_8_bit_products_do_not_saturate(pair):
-    x = torch.tensor(pair, dtype=torch.float32).repeat(5, 32)
-    weight = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat(4, 32)
-    out = linear.linear(x, linear.pack(weight, 8))
-    torch.testing.assert_close(out, x @ weight.T, rtol=0, atol=0.6)
+@pytest.mark.parametrize("every", [1, 256])
+def test_the_largest_integer_sums_do_not_overflow(bits, m, w, a, every):
+    # Lone values rotate to codes that are all as large as they can be, with the same signs.
+    line = (torch.arange(1 << 15) % every == 0).float()
+    packed = linear.pack(w * line.expand(256, -1), bits)
+    out = linear.linear(a * line.expand(m, -1), packed)
+    torch.testing.assert_close(out, torch.full_like(out, w * a * line.sum()), rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -131,12 +137,12 @@ def test_a_weight_that_is_not_finite_is_refused(bits, bad):
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_results_depend_on_neither_threads_nor_batch(bits):
-    weight, x = torch.randn(1500, 300).bfloat16(), torch.randn(101, 300)
+    weight, x = torch.randn(1500, 300).bfloat16(), torch.randn(401, 300)
     expected = linear.linear(x, linear.pack(weight, bits))
-    for nodes in ([0], [0] * 3, [0] * 20 + [1] * 13):
+    for nodes in ([0], [0] * 3, [0] * 16, [0] * 20 + [1] * 13):
         with threads(nodes):
             packed = linear.pack(weight, bits)
-            for m in (1, 2, 5, 101):
+            for m in (1, 2, 5, 401):
                 assert torch.equal(linear.linear(x[:m], packed), expected[:m])
 
 

@@ -92,7 +92,9 @@ class Ledger:
         if scheme.method == "GGUF":
             return weights
         if scheme.method in EXPORTED:
-            return exported.join(weights, scheme.version, self._config.dtype, self._pages.before_read)
+            return exported.join(
+                weights, scheme.version, self._config.dtype, self._pages.before_read
+            )
         return readers.join_quantized(
             weights, scheme, target_of(self._config), self._pages.before_read
         )

@@ -24,7 +24,6 @@ _VERSIONS: dict[int, tuple[Any, Any]] = {
 }
 
 
-
 def parts_of(name: str, codes: Codes, kind: Kind, is_transposed: bool) -> dict[str, torch.Tensor]:
     """The tensors that stand for the checkpoint's `name`."""
     first = next(part for part, meaning in _CODES.items() if meaning == (kind, is_transposed))
@@ -63,7 +62,9 @@ def _weight(name: str, kind: Kind, stored: Any, source: Any, dtype: torch.dtype)
         )
 
     def matrix(own: Any) -> torch.Tensor:
-        return QuantizedTensor.of(source(name, kind, shape[-2], torch.arange(shape[-1]), own), dtype)
+        return QuantizedTensor.of(
+            source(name, kind, shape[-2], torch.arange(shape[-1]), own), dtype
+        )
 
     if len(shape) == 2:
         return matrix(stored)
