@@ -1,6 +1,6 @@
 """Checks that each variant's inner loops hold its instructions, and keep their sums in registers.
 
-It reads the libraries that csrc/build.py wrote. With --cycles, llvm-mca also predicts each loop.
+It reads the libraries that csrc/build.py wrote.
 """
 
 import argparse
@@ -29,14 +29,16 @@ class Architecture:
 
 
 def integers(instruction: str, least: int, widths: Sequence[int] = (4, 8)) -> list[Tile]:
-    """The tiles that all formats share, by their dot product: such as Dot4, or ByteDot<4>."""
-    return [Tile(rf"IntegerTiles<cb::\w*(Dot|Sum)<?{bits}", instruction, least) for bits in widths]
+    """The tiles that formats share: fine ones by their dot product, such as Dot4, and coarse."""
+    fine = [rf"IntegerTiles<cb::\w*(Dot|Sum)<?{bits}" for bits in widths]
+    coarse = ["(Pair|Byte)Tiles<|CoarseUnit<"] * (8 in widths)
+    return [Tile(function, instruction, least) for function in (*fine, *coarse)]
 
 
 FLOATS = "multiply_tile"
 YMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%ymm", 12)
 ZMM_FMA = Tile(FLOATS, r"vfmadd\d+ps .*%zmm", 16)
-ZMM_VNNI = integers(r"vpdpbusd .*%zmm", 96)
+ZMM_VNNI = [*integers(r"vpdpbusd .*%zmm", 96), Tile("short_tile", r"vpdpwssd .*%zmm", 16)]
 FMLA = Tile(FLOATS, r"fmla v\d+\.4s", 16)
 VSX = [Tile(FLOATS, "xvmadd[am]sp ", 16), *integers("vmsummbm ", 64)]
 
@@ -45,7 +47,11 @@ ARCHITECTURES = {
         branch=r"j|ret|call",
         spill=r"v\w+ %[yz]mm\d+,\S*\(%r[sb]p\)",
         variants={
-            "avx2": [YMM_FMA, *integers(r"vpmaddubsw .*%ymm", 64)],
+            "avx2": [
+                YMM_FMA,
+                *integers(r"vpmaddubsw .*%ymm", 64),
+                Tile("short_tile", r"vpmaddwd .*%ymm", 12),
+            ],
             "avx_vnni": [YMM_FMA, *integers(r"\{vex\} vpdpbusd .*%ymm", 64)],
             "avx512": [ZMM_FMA, *integers(r"vpmaddubsw .*%zmm", 64)],
             "avx512_vnni": [ZMM_FMA, *ZMM_VNNI],
@@ -138,19 +144,6 @@ def faults(blocks: list[Block], tile: Tile, spill: str) -> Iterator[str]:
         yield f"no loop of {tile.function} has {tile.least} of `{tile.instruction}`, only {most}"
 
 
-def predictions(blocks: list[Block], tile: Tile, arch: str, cpu: str) -> Iterator[str]:
-    for block in blocks:
-        if (
-            re.search(tile.function, block.function)
-            and len(block.places(tile.instruction)) >= tile.least
-        ):
-            code = "\n".join(re.sub(r" # .*", "", line) for line in block.lines)
-            report = output("llvm-mca", f"-mtriple={arch}", f"-mcpu={cpu}", text=code)
-            cycles = int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 100
-            count = len(block.places(tile.instruction))
-            yield f"{count / cycles:.2f} a cycle of `{tile.instruction}` in {block.function[:110]}"
-
-
 def output(*command: str | Path, text: str | None = None) -> str:
     return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -160,7 +153,6 @@ def main() -> int:
     parser.add_argument("triple", help="such as x86_64-linux-gnu")
     parser.add_argument("directory", type=Path)
     parser.add_argument("--variants", nargs="+", help="instead of all the tuned ones")
-    parser.add_argument("--cycles", metavar="CPU", help="a name that llvm-mca's -mcpu knows")
     given = parser.parse_args()
     arch = given.triple.split("-")[0]
     if arch not in ARCHITECTURES:
@@ -177,8 +169,6 @@ def main() -> int:
         found = [fault for tile in tiles for fault in faults(blocks, tile, rules.spill)]
         passed &= not found
         print(f"{variant}:", *found or ["the inner loops are sound"], sep="\n  " if found else " ")
-        for tile in tiles if given.cycles else ():
-            print(*predictions(blocks, tile, arch, given.cycles), sep="\n")
     return int(not passed)
 
 
