@@ -73,10 +73,11 @@ def attention_nanoseconds(
     size, blocks = engine.llm.model_config.get_head_size(), context // 128
     cache = torch.randn(blocks, kv_heads, 128, 2 * size).bfloat16()
     query = torch.randn(tokens, heads, size)
-    batch = [torch.tensor(v, dtype=torch.int32) for v in ([range(blocks)], [0, tokens], [context])]
+    batch = ([range(blocks)], [0, tokens], [context])
+    table, starts, lengths = (torch.tensor(each, dtype=torch.int32) for each in batch)
     out = torch.empty_like(query)
 
     def attend() -> None:
-        attention.paged_attention(out, query, cache, *batch, scale=size**-0.5)
+        attention.paged_attention(out, query, cache, table, starts, lengths, scale=size**-0.5)
 
     return sum(phase.longest_nanoseconds for phase in _phases([attend], count, repeats=9))

@@ -56,7 +56,8 @@ def main(argv: Sequence[str]) -> int:
     if options.threads and options.threads[-1] > (cpus := len(machine["allowed_cpus"])):
         parser.error(f"--threads asks for {options.threads[-1]}, but only {cpus} CPUs are allowed")
     versions = {name: version(name) for name in ("cpu-backend", "vllm", "torch")}
-    report = {"model": model, "flags": flags, "machine": machine, "versions": versions}
+    report: dict[str, Any] = {"model": model, "flags": flags}
+    report |= {"machine": machine, "versions": versions}
     with benchmark.open_engine(model, flags) as engine:
         report |= measure(engine, options.rounds)
         report["sweep"] = [

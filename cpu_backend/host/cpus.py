@@ -77,7 +77,8 @@ def _speeds(root: Sysroot, online: frozenset[int], intel: bool) -> dict[int, flo
         return lambda cpu: root.number(f"{_CPUS}/cpu{cpu}/{name}")
 
     frequency = file("cpufreq/cpuinfo_max_freq")
-    sources = [file("cpu_capacity"), _intel_kinds(root, online, frequency).get]
+    sources = [file("cpu_capacity")]
+    sources.append(_intel_kinds(root, online, frequency).get)
     if intel:  # AMD uses this figure to rank identical cores.
         sources.append(file("acpi_cppc/highest_perf"))
     sources.append(frequency)

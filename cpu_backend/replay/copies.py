@@ -26,7 +26,7 @@ def drop_copies(graph: Graph) -> Graph:
     for at, op in enumerate(graph.ops):
         if not isinstance(op, NativeOp):
             ops.append(op)
-        elif op.name == "copy" and _is_needless(*op.views(), uses, at):
+        elif op.name == "copy" and _is_needless(op, uses, at):
             out, source = op.views()
             sources[out.buffer] = from_source(source)
         else:
@@ -34,7 +34,8 @@ def drop_copies(graph: Graph) -> Graph:
     return replace(graph, ops=ops)
 
 
-def _is_needless(out: View, source: View, uses: Uses, at: int) -> bool:
+def _is_needless(copy: NativeOp, uses: Uses, at: int) -> bool:
+    out, source = copy.views()
     readers = uses.readers(out)
     if not readers or out.offset != ZERO or dimensions(out) != dimensions(source):
         return False

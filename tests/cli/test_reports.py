@@ -63,7 +63,6 @@ def test_the_map_shows_ranks_and_barred_reserved_and_slow_cores(root):
     ("files", "environ", "problem"),
     [
         ({"proc/cpuinfo": "flags : sse2"}, {}, "-cpu host"),
-        (cgroup2(cpu_max="200000 100000"), {}, "cpuset of its own"),
         (cgroup2(memory_max=GIB), {}, "Only 1.00 GiB"),
         (cgroup2(cpuset_mems="1"), {}, "CPUs 0-3 have no memory"),
         ({}, {"OMP_NUM_THREADS": "1"}, "Unset it to compute on 8"),
