@@ -127,7 +127,8 @@ def test_a_draft_model_keeps_greedy_output_and_the_distribution(tmp_path):
 def draft_cache_is_budgeted(worker):
     runner = worker.model_runner
     mappings = {cache.untyped_storage() for cache in runner.kv_caches}
-    own = sum(each.nbytes() - pages._HUGE_PAGE for each in mappings)  # Less the room for alignment.
+    # Less the room for alignment.
+    own = sum(each.nbytes() - pages.huge_page_size() for each in mappings)
     share = own / (own + runner.draft_model._cache.nbytes)
     return share == pytest.approx(MemoryPlan.read(worker.vllm_config).target_share, rel=0.01)
 
