@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     accuracy,
+    attention,
     chart,
     checkpoints,
     contest,
@@ -40,6 +41,7 @@ from cpu_backend.errors import Refusal
 MEASUREMENTS = {
     "speed": (speed, speed_report.render, list(ours.FORMATS)),
     "python-time": (python_time, contest.render, ["4-bit"]),
+    "attention": (attention, contest.render, ["4-bit"]),
     "accuracy": (accuracy, accuracy.render, list(accuracy.LIMITS)),
     "load": (load, load.render, list(ours.FORMATS)),
     "serving": (serving, serving.render, ["4-bit"]),

@@ -32,6 +32,20 @@ SHAPES: dict[str, tuple[str, dict[str, object]]] = {
             "linear_value_head_dim": 128,
         },
     ),
+    # The attention of Qwen3-30B-A3B, and little else.
+    "grouped-heads": (
+        "llama",
+        {
+            "vocab_size": 4096,
+            "hidden_size": 512,
+            "intermediate_size": 512,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "max_position_embeddings": 32768,
+        },
+    ),
     # The layers of Qwen3-30B-A3B, but fewer of them and of their experts: 2.7 GB. A small
     # vocabulary leaves the experts most of the traffic.
     "qwen3-moe": (

@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import json
 import os
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -69,6 +70,24 @@ def python_milliseconds(llm: Any, adapter: str | None) -> dict[str, float]:
     return {part: (spent - in_ops) / _STEPS * 1e3 for part, spent in seconds.items()}
 
 
+def attention_seconds(llm: Any, context: int, tokens: int, steps: int) -> float:
+    """In that op, for new tokens after a context that is in the prefix cache."""
+    from vllm import SamplingParams
+
+    def generate(new_tokens: int, max_tokens: int) -> None:
+        vocabulary = range(llm.model_config.get_vocab_size())
+        prompt = random.Random(0).choices(vocabulary, k=context)
+        prompt += random.choices(vocabulary, k=new_tokens)
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+
+    generate(1, 1)
+    llm.collective_rpc("start_op_profile")
+    generate(tokens, steps)
+    (profile,) = llm.collective_rpc("stop_op_profile")
+    return profile["attention"]
+
+
 def vary_token_count(worker: Any) -> None:
     """Give each step 1, 2 or 3 tokens in turn, by drafts that cost nothing to make."""
     from vllm.v1.outputs import DraftTokenIds
@@ -91,6 +110,7 @@ def main() -> None:
             "limits": lambda: vars(engine.limits()),
             "weights": lambda: vars(engine.weights()),
             "python_milliseconds": lambda adapter: python_milliseconds(engine.llm, adapter),
+            "attention_seconds": partial(attention_seconds, engine.llm),
             "vary_token_count": lambda: engine.llm.collective_rpc(vary_token_count),
         }
         for name, *arguments in map(json.loads, sys.stdin):
