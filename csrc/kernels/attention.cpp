@@ -82,7 +82,7 @@ class Attention {
 
   void finish(int64_t token, int64_t head, Softmax softmax, float* sum) const {
     const Tensor &out = op_.tensors[kOut], &sinks = op_.tensors[kSinks];
-    if (sinks.present()) softmax.total += std::exp(sinks.as<float>()[head] - softmax.peak);
+    if (sinks.present()) softmax.add_sink(sinks.as<float>()[head]);
     char* to = out.at(token * out.stride[0] + head * out.stride[1]);
     write_scaled(out.dtype, to, value_size_, sum, softmax.total == 0 ? 0 : 1 / softmax.total);
     team_.wrote(to, value_size_ * size_of(out.dtype));

@@ -1,10 +1,8 @@
 // Attention for some query rows that share a KV head, over a range of keys, by online softmax.
 #pragma once
 
-#include <cmath>
-
 #include "kernels/kv_cache.h"
-#include "simd/math.h"
+#include "kernels/softmax.h"
 
 namespace cb {
 
@@ -12,32 +10,6 @@ namespace cb {
 constexpr int kTileQueries = 48;
 // Keys are taken this many at a time at most, and never across the edge of a block.
 constexpr int64_t kSpan = 64;
-
-// A score may exceed its row's peak by this much before the sums are rescaled. float32 has the
-// range.
-constexpr float kPeakSlack = 8;
-
-// A row's softmax so far: `total` is the sum of exp(score - peak). A total of 0 means no keys.
-struct Softmax {
-  float peak, total;
-};
-
-// Adds the result for a further range of keys to the result for those before it.
-inline void merge_part(Softmax& whole, float* whole_sum, Softmax part, const float* part_sum,
-                       int64_t count) {
-  if (whole.total == 0) {
-    whole = part;
-    map(count, same, whole_sum, part_sum);
-  } else if (part.total != 0) {
-    const float peak = std::max(whole.peak, part.peak);
-    const F kept = exp_bounded(splat(whole.peak - peak));
-    const F added = exp_bounded(splat(part.peak - peak));
-    whole = {peak, whole.total * kept[0] + part.total * added[0]};
-    map(
-        count, [&](F so_far, F more) { return fma(more, added, so_far * kept); }, whole_sum,
-        whole_sum, part_sum);
-  }
-}
 
 struct QueryRow {
   int64_t first_key, last_key;  // It sees the keys from one to the other.
@@ -60,8 +32,8 @@ class AttentionTile {
   // Takes the thread's scratch memory.
   AttentionTile(const KvCache<T>& cache, float soft_cap, Team& team)
       : cache_(cache),
-        soft_cap_(soft_cap),
-        stride_(round_up(std::max(cache.key_size, cache.value_size), kPanel)),
+        soft_cap_(soft_cap * kLog2E),
+        stride_(round_up(std::max(cache.key_size, cache.value_size), kBlockMultiple)),
         queries_(team.scratch<float>(kTileQueries * (3 * stride_ + kSpan) +
                                      kFloat8 * kSpan * stride_ / 2)),
         sums_(queries_ + kTileQueries * stride_),
@@ -70,7 +42,7 @@ class AttentionTile {
         widened_(reinterpret_cast<F16*>(scores_ + kTileQueries * kSpan)) {}
 
   void add_row(const QueryRow& row, Dtype dtype, const char* query, float scale) {
-    rows_[count_] = row;
+    rows_[count_] = row, rows_[count_].slope *= kLog2E, scale *= kLog2E;
     restart(count_);
     float* to = queries_ + count_++ * stride_;
     map(
@@ -78,7 +50,9 @@ class AttentionTile {
         read_line(dtype, query, cache_.key_size, to));
     if (!in_shorts()) return;
     std::fill(to + cache_.key_size, to + stride_, 0.f);
-    query_scales_[count_ - 1] = shorten(to, stride_, cache_.key_size);
+    I largest = {};
+    for (int64_t i = 0; i < stride_; i += kLanes) largest = larger(largest, I(abs(load(to + i))));
+    query_scales_[count_ - 1] = shorten(to, stride_, largest_of(largest), cache_.key_size);
   }
 
   // Forgets the keys that a row has taken in.
@@ -94,7 +68,8 @@ class AttentionTile {
     attend(blocks, head, begin, end, limit, [](int, int64_t, int64_t, float*) {});
   }
 
-  // Before the softmax, bias(row, first key, count, scores) may add to the scores of some keys.
+  // Before the softmax, bias(row, first key, count, scores) may add to the scores of some keys,
+  // in base 2.
   template <class Bias>
   void attend(const int32_t* blocks, int64_t head, int64_t begin, int64_t end, int64_t limit,
               Bias&& bias) {
@@ -117,17 +92,17 @@ class AttentionTile {
       multiply(row, queries_, stride_, query_scales_, {0, cache_.key_size}, panels, keys,
                cache_.key_size * kPanel, scores_, kSpan, false,
                Prefetch::of(next, cache_.key_size * kPanel));
+      const int width = round_up(to, kBlockMultiple);
       if constexpr (kCoded) {
-        rescale(row, panels * kPanel, cache_.scales(page, false) + token);
+        read_scales(page, token, {from, to}, width);
         const BF16* scales = cache_.scales(page_of(later), false);
         for (int64_t i = 0; i < 2 * cache_.block_size; i += 32) fetch(scales + i);
       }
       for (int r = row; r < count_; ++r) {
         bias(r, start + from, to - from, scores_ + r * kSpan + from);
-        weigh(r, start, panels * kPanel, from, to);
+        width == kSpan ? weigh<kSpan>(r, start, from, to)
+                       : weigh<kBlockMultiple>(r, start, from, to);
       }
-      if constexpr (kCoded)
-        rescale(row, panels * kPanel, cache_.scales(page, !cache_.latent) + token);
       if (cache_.latent)
         add_keys(row, keys, from, to);
       else
@@ -142,9 +117,6 @@ class AttentionTile {
   Softmax softmax(int row) const { return {peaks_[row], reduce_sum(totals_[row])}; }
 
  private:
-  // Finite, so that a masked score less the peak is -infinity and not NaN.
-  static constexpr float kNoScore = -3e38f;
-
   bool in_shorts() const { return KvCache<T>::kMayPair && cache_.paired; }
 
   // c (+)= a x w, for the rows from `row` on and some terms. The rows may have been shortened.
@@ -171,45 +143,78 @@ class AttentionTile {
     }
   }
 
-  CB_INLINE void rescale(int row, int width, const BF16* scales) {
-    for (float* scores = scores_ + row * kSpan; row < count_; ++row, scores += kSpan)
-      for (int i = 0; i < width; i += kLanes)
-        store(scores + i, load(scores + i) * load(scales + i));
+  // The scales of unused slots may be NaN, and become 0.
+  CB_INLINE void read_scales(T* page, int64_t token, Range used, int width) {
+    const BF16* of_values = cache_.scales(page, !cache_.latent) + token;
+    for (int i = 0; i < width; i += kLanes) {
+      const I key = lane_numbers() + i;
+      key_scales_[i / kLanes] = load(cache_.scales(page, false) + token + i);
+      value_scales_[i / kLanes] =
+          (key >= int(used.begin)) & (key < int(used.end)) ? load(of_values + i) : F{};
+    }
+  }
+
+  // The rare steps: a soft cap, ALiBi, and the mask of all keys but `seen`.
+  __attribute__((noinline)) void adjust(const QueryRow& row, int64_t start, Range seen, int width,
+                                        float* scores) const {
+    for (int i = 0; i < width; i += kLanes) {
+      const I key = lane_numbers() + i;
+      F score = load(scores + i);
+      if (kCoded) score *= key_scales_[i / kLanes];
+      if (soft_cap_ != 0) score = soft_cap_ * tanh(score / soft_cap_);
+      score = fma(splat(-row.slope), abs(to_float(key + int(start - row.position))), score);
+      // A choice, not a sum: what an unused slot holds may be NaN.
+      store(scores + i,
+            (key >= int(seen.begin)) & (key < int(seen.end)) ? score : splat(-kInfinity));
+    }
+  }
+
+  __attribute__((noinline)) void raise_peak(int r, F highest) {
+    const float peak = std::ceil(reduce_max(max(highest, splat(peaks_[r]))));
+    const float shrink = power_of_two(peaks_[r] - peak);
+    if (peaks_[r] != kNoScore) map(stride_, [&](F x) { return x * shrink; }, sum(r), sum(r));
+    totals_[r] *= shrink;
+    peaks_[r] = peak;
   }
 
   // Turns a row's scores for one span into weights.
-  CB_INLINE void weigh(int r, int64_t start, int width, int64_t from, int64_t to) {
+  template <int Width>
+  CB_INLINE void weigh(int r, int64_t start, int64_t from, int64_t to) {
+    constexpr int kVectors = Width / kLanes, kTogether = std::min(kVectors, 4);
     const QueryRow& row = rows_[r];
     float* scores = scores_ + r * kSpan;
-    const int low = std::max(from, row.first_key - start);
-    const int high = std::clamp<int64_t>(row.last_key + 1 - start, 0, to);
-    if (low > 0 || high < width || soft_cap_ != 0 || row.slope != 0) {
-      for (int i = 0; i < width; i += kLanes) {
-        const I key = lane_numbers() + i;
-        F score = load(scores + i);
-        if (soft_cap_ != 0) score = soft_cap_ * tanh(score / soft_cap_);
-        score = fma(splat(-row.slope), abs(to_float(key + int(start - row.position))), score);
-        // A choice, not a sum: what an unused slot holds may be NaN.
-        store(scores + i, (key >= low) & (key < high) ? score : splat(-kInfinity));
-      }
+    const Range seen{std::max(from, row.first_key - start),
+                     std::clamp<int64_t>(row.last_key + 1 - start, 0, to)};
+    const bool is_plain = seen.size() == Width && soft_cap_ == 0 && row.slope == 0;
+    if (!is_plain) adjust(row, start, seen, Width, scores);
+    F highest[2] = {splat(kNoScore), splat(kNoScore)};
+    CB_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      F score = load(scores + v * kLanes);
+      if (kCoded && is_plain) store(scores + v * kLanes, score *= key_scales_[v]);
+      highest[v % 2] = v < 2 ? score : max(highest[v % 2], score);
     }
-    F highest = load(scores);
-    for (int i = kLanes; i < width; i += kLanes) highest = max(highest, load(scores + i));
-    if (any(highest > peaks_[r] + kPeakSlack)) {
-      const float peak = reduce_max(max(highest, splat(peaks_[r])));
-      const F shrink = exp_bounded(splat(peaks_[r] - peak));
-      for (int64_t d = 0; d < stride_; d += kLanes) store(sum(r) + d, load(sum(r) + d) * shrink);
-      totals_[r] *= shrink;
-      peaks_[r] = peak;
-    }
+    highest[0] = max(highest[0], highest[1]);
+    if (any(highest[0] > peaks_[r] + kPeakSlack)) raise_peak(r, highest[0]);
     const F peak = splat(peaks_[r]);
     F total = totals_[r];
-    for (int i = 0; i < width; i += kLanes) {
-      const F weight = exp_bounded(load(scores + i) - peak);
-      store(scores + i, weight);
-      total += weight;
+    I largest = {};
+    CB_UNROLL
+    for (int first = 0; first < kVectors; first += kTogether) {
+      F weights[kTogether];
+      CB_UNROLL
+      for (int v = 0; v < kTogether; ++v) weights[v] = load(scores + (first + v) * kLanes) - peak;
+      exp2_together(weights);
+      CB_UNROLL
+      for (int v = 0; v < kTogether; ++v) {
+        total += weights[v];
+        if (kCoded) weights[v] *= value_scales_[first + v];
+        largest = larger(largest, I(abs(weights[v])));
+        store(scores + (first + v) * kLanes, weights[v]);
+      }
     }
     totals_[r] = total;
+    if (KvCache<T>::kMayPair) largest_weights_[r] = largest;
   }
 
   CB_INLINE void add_values(int row, T* page, int64_t token, int64_t from, int64_t to,
@@ -218,13 +223,9 @@ class AttentionTile {
     Range keys{from, to};
     if (in_shorts()) {
       keys = {from / 2 * 2, round_up(to, 2)};
-      const int64_t width = round_up(to, kLanes);
-      for (int r = row; r < count_; ++r) {
-        // The scales of unused slots may be NaN.
-        float* weights = scores_ + r * kSpan;
-        std::fill(weights, weights + from, 0.f), std::fill(weights + to, weights + width, 0.f);
-        scales[r] = shorten(weights, width, kSpan);
-      }
+      for (int r = row; r < count_; ++r) scales[r] = largest_of(largest_weights_[r]);
+      for (int r = row; r < count_; ++r)
+        scales[r] = shorten(scores_ + r * kSpan, round_up(to, kBlockMultiple), scales[r], kSpan);
     }
     const int64_t apart = kFloat8 ? kSpan * kPanel : cache_.value_panel_stride();
     const Wide* values = widen(cache_.values(page, token), 0, 0);
@@ -283,6 +284,8 @@ class AttentionTile {
   QueryRow rows_[kTileQueries];
   float peaks_[kTileQueries], query_scales_[kTileQueries];
   F totals_[kTileQueries];
+  F key_scales_[kSpan / kLanes], value_scales_[kSpan / kLanes];  // Of a coded span.
+  I largest_weights_[kTileQueries];                              // Their bits, lane by lane.
 };
 
 }  // namespace cb

@@ -34,7 +34,7 @@ void add_bias(const Op& op, int64_t query, int64_t head, int64_t first_key, int6
               float* scores) {
   const int64_t reach = op.tensors[kBuckets].width() / 2;
   const int32_t* buckets = op.tensors[kBuckets].as<int32_t>() + reach;
-  const float scale = op.floats[0];
+  const float scale = op.floats[0] * kLog2E;
   for (int table : {kByQuery, kByKey}) {
     const Tensor& bias = op.tensors[table];
     if (!bias.present()) continue;
@@ -86,8 +86,7 @@ void attend(const Op& op, Team& team, const KvCache<float>& cache, const int32_t
   const Tensor& sinks = op.tensors[kSinks];
   for (int64_t r = 0; r < rows; ++r) {
     auto softmax = tile.softmax(r);
-    if (sinks.present())
-      softmax.total += std::exp(sinks.as<float>()[head_of(first + r)] - softmax.peak);
+    if (sinks.present()) softmax.add_sink(sinks.as<float>()[head_of(first + r)]);
     write_scaled(out.dtype, line(out, first + r), out.width(), tile.sum(r), 1 / softmax.total);
   }
 }

@@ -90,12 +90,11 @@ struct KvCache {
   // Returns the scale, which is not finite if any value is not.
   template <class From>
   BF16 encode(const From* from, int64_t count, T* to) const {
-    const auto larger = [](I a, I b) { return a > b ? a : b; };
     I largest = {};
     for (int64_t i = 0; i < count; i += kLanes)
       largest = larger(largest, I(abs(load_some(from + i, count - i))));
     BF16 scale[kLanes];
-    store(scale, splat(bit_cast<float>(reduce(largest, larger)) / (kFloat8 ? code.largest : 127)));
+    store(scale, splat(largest_of(largest) / (kFloat8 ? code.largest : 127)));
     const F step = load(scale);
     for (int64_t i = 0; i < count; i += kLanes) {
       F scaled = load_some(from + i, count - i) / step;

@@ -13,6 +13,8 @@ constexpr int64_t kEnoughPanels = 8;
 // The same for the panels of all row blocks, whose parts take more room.
 constexpr int64_t kEnoughBlocks = 2;
 
+constexpr int64_t kRowsAhead = 6;
+
 class Product {
  public:
   Product(const Op& op, int threads)
@@ -109,6 +111,7 @@ class Product {
     const SumWriter writer(matrix_, panels, bias.dtype, bias.present() ? bias.data : nullptr);
     const int64_t first = pass * kRowBlock, rows = std::min(kRowBlock, rows_ - first);
     for (int64_t r = 0; r < rows; ++r) {
+      if (r + kRowsAhead < rows) writer.fetch(out.dtype, out.row(first + r + kRowsAhead));
       if (pass != scaled_pass_) scales_[r] = DeferredNorm(op_, kSquares).scale(first + r);
       writer.write(out.dtype, out.row(first + r), sums + r * kSumWidth, scales_[r], team);
     }

@@ -50,12 +50,12 @@ struct Prefetch {
 // c[Rows][Panels * kPanel] (+)= a[Rows][depth] x panels. Every output is one chain of FMAs in the
 // order of the inputs, so its value does not depend on the tile that it fell into.
 // A Stride that is a compile-time constant saves a register for each row.
-// A tile that Keeps also writes its panel to `kept`, as floats.
-template <int Rows, int Panels, bool Keeps = false, class T, class Stride>
-__attribute__((noinline)) void multiply_tile(const float* a, Stride a_stride, const T* w,
-                                             int64_t panel_stride, int64_t depth, float* c,
-                                             int64_t c_stride, bool add, Prefetch ahead,
-                                             float* kept = nullptr) {
+template <int Rows, int Panels, class T, class Stride>
+void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_stride, int64_t depth,
+                   float* c, int64_t c_stride, bool add, const Prefetch& next) {
+  // Not by value: copying it would wait for the stores that made it.
+  const char* ahead = next.next;
+  const int64_t step = next.step, apart = next.panel_bytes;
   F sums[Rows][2 * Panels];
   CB_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -72,7 +72,6 @@ __attribute__((noinline)) void multiply_tile(const float* a, Stride a_stride, co
     for (int p = 0; p < Panels; ++p) {
       F weights[2];
       load_panel(w + p * panel_stride + k * kPanel, weights);
-      if (Keeps) store(kept, weights[0]), store(kept + kLanes, weights[1]), kept += kPanel;
       if constexpr (kCrowded) asm("" : "+r"(a));
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -88,8 +87,8 @@ __attribute__((noinline)) void multiply_tile(const float* a, Stride a_stride, co
   const T* const whole_passes = w + depth / kInputsPerPass * kInputsPerPass * kPanel;
   for (; w != whole_passes; w += kInputsPerPass * kPanel, a += kInputsPerPass) {
     CB_UNROLL
-    for (int p = 0; p < Panels; ++p) fetch(ahead.next + p * ahead.panel_bytes);
-    ahead.next += kInputsPerPass * ahead.step;
+    for (int p = 0; p < Panels; ++p) fetch(ahead + p * apart);
+    ahead += kInputsPerPass * step;
     CB_UNROLL
     for (int k = 0; k < kInputsPerPass; ++k) one_input(k);
   }
@@ -123,27 +122,12 @@ CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, Str
                                int64_t c_stride, bool add, const Prefetch& next) {
   const int tiles = ceil_div(rows, kFloatTileRows);
   const int step = (int(next.step) + tiles - 1) / tiles;
-  // Widening bfloat16 takes AVX2's FMA units a twelfth of their time. So only the first tile does.
-  if constexpr (kLanes == 8 && std::is_same_v<T, BF16>) {
-    constexpr int kMostKept = 256;
-    if (rows > 2 * kFloatTileRows && depth <= kMostKept) {
-      alignas(64) float kept[kMostKept * kPanel];
-      for (int64_t p = 0; p < panels; ++p, w += panel_stride, c += kPanel) {
-        const char* ahead = next.next + p * next.panel_bytes;
-        multiply_tile<kFloatTileRows, 1, true>(a, a_stride, w, 0, depth, c, c_stride, add,
-                                               {ahead, 0, step}, kept);
-        multiply_panels(rows - kFloatTileRows, 1, a + kFloatTileRows * a_stride, a_stride, +kept, 0,
-                        depth, c + kFloatTileRows * c_stride, c_stride, add,
-                        {ahead + step * depth, 0, step * (tiles - 1)});
-      }
-      return;
-    }
-  }
+  const int lowest = int(rows) / tiles, higher = int(rows) % tiles;
   for (int64_t p = 0; p < panels;) {
     const int wide = std::min<int64_t>(tile_panels(rows), panels - p);
     Prefetch ahead{next.next + p * next.panel_bytes, next.panel_bytes, step};
-    for (int row = 0, left = tiles; left; --left, ahead.next += step * depth) {
-      const int height = int(rows - row) / left;
+    for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += step * depth) {
+      const int height = lowest + (tile < higher);
       with_constant<kFloatTileRows>(height, [&](auto n) __attribute__((always_inline)) {
         with_constant<tile_panels(n)>(wide, [&](auto m) __attribute__((always_inline)) {
           multiply_tile<decltype(n)::value, m>(a + row * a_stride, a_stride, w + p * panel_stride,

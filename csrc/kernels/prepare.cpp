@@ -7,9 +7,6 @@ namespace {
 
 enum { kX, kPrepared, kPacked };
 
-// Magnitudes are compared as integers, so that NaN wins.
-constexpr auto larger = [](I a, I b) { return a > b ? a : b; };
-
 // Any other run gets codes of 0. If it is not finite, its scale makes every product NaN.
 bool is_usable(float peak) { return peak > 1e-30f && peak < kInfinity; }
 
@@ -25,7 +22,7 @@ CB_INLINE void quantize(const float* x, int64_t count, float offset_unit,
     largest = larger(largest, I(abs(values[v])));
     if (kLimitsPairs<Dot>) largest = larger(largest, I(abs(values[v] + exchange(values[v], 1))));
   }
-  const float peak = bit_cast<float>(reduce(largest, larger));
+  const float peak = largest_of(largest);
   const bool usable = is_usable(peak);
   const float to_code = Dot::kLargest / peak;
   I totals[Groups] = {};
@@ -89,7 +86,7 @@ __attribute__((noinline)) void quantize_coarse(const float* from, const float* s
     largest[0] = larger(largest[0], I(abs(load(x + i))));
     largest[1] = larger(largest[1], I(abs(load(x + i + kLanes))));
   }
-  float peak = bit_cast<float>(reduce(larger(largest[0], largest[1]), larger));
+  float peak = largest_of(larger(largest[0], largest[1]));
   const bool usable = is_usable(peak);
   constexpr float kLargest = kPairSums ? 127 : Dot8::kLargest;
   if (kPairSums && Form::kBits == 8 && usable)

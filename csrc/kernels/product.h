@@ -75,6 +75,12 @@ class SumWriter {
     if (bias) widen_line(bias_dtype, bias + first_ * size_of(bias_dtype), count_, offsets_);
   }
 
+  // The lines lie far apart, and a core waits for few stores at a time.
+  void fetch(Dtype dtype, const char* line) const {
+    for (int64_t at = 0; at < count_ * size_of(dtype); at += 64)
+      __builtin_prefetch(line + first_ * size_of(dtype) + at, 1);
+  }
+
   void write(Dtype dtype, char* line, const float* sums, float scale, Team& team) const {
     with_float_type(dtype, [&](auto type) {
       auto* to = reinterpret_cast<decltype(type)*>(line) + first_;

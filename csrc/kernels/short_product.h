@@ -12,19 +12,22 @@ constexpr bool kHasShortProducts = true;
 constexpr bool kHasShortProducts = false;
 #endif
 
-// Turns whole vectors of floats into such integers, where they are, and returns their scale. No sum
-// of `depth` products with bytes can overflow. If a value is not finite, nor is the scale.
-CB_INLINE float shorten(float* x, int64_t count, int64_t depth) {
-  const auto larger = [](I a, I b) { return a > b ? a : b; };
-  I largest = {};
-  for (int64_t i = 0; i < count; i += kLanes) largest = larger(largest, I(abs(load(x + i))));
-  const float peak = bit_cast<float>(reduce(largest, larger));
+// Turns floats, in 32s, into such integers where they are, and returns their scale. No sum of
+// `depth` products with bytes can overflow. If the largest magnitude is not finite, nor is the
+// scale.
+CB_INLINE float shorten(float* x, int64_t count, float largest, int64_t depth) {
   const float limit = depth <= 512 ? 32767 : INT32_MAX / 128 / depth - 1;
-  const bool usable = peak > 1e-30f && peak < kInfinity;
-  for (int64_t i = 0; i < count; i += kLanes)
-    store_ints(reinterpret_cast<int16_t*>(x) + i,
-               usable ? round_to_int(load(x + i) * (limit / peak)) : I{});
-  return peak * (1 / limit);
+  auto* to = reinterpret_cast<int16_t*>(x);
+  if (largest > 1e-30f && largest < kInfinity) {
+    const F factor = splat(limit / largest);
+    for (const float* end = x + count; x < end; x += 32, to += 32) {
+      CB_UNROLL
+      for (int i = 0; i < 32; i += kLanes) store_ints(to + i, round_to_int(load(x + i) * factor));
+    }
+  } else {
+    std::memset(to, 0, count * sizeof *to);
+  }
+  return largest * (1 / limit);
 }
 
 struct ShortRows {
@@ -35,7 +38,7 @@ struct ShortRows {
 };
 
 // As multiply_panels, for an even depth. In short_product.cpp.
-void multiply_shorts(ShortRows rows, int64_t panels, const int8_t* w, int64_t panel_stride,
+void multiply_shorts(const ShortRows& rows, int64_t panels, const int8_t* w, int64_t panel_stride,
                      int64_t depth, float* c, int64_t c_stride, bool add, const Prefetch& next);
 
 }  // namespace cb

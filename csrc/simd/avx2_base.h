@@ -49,10 +49,11 @@ CB_INLINE I splat_bits(const void* from) { return I(splat(load_as<float>(from)))
 CB_INLINE I dot_shorts(I sum, I a, I b) {
 #ifdef __AVXVNNI__
   sum = I(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
-#else
-  sum += I(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#endif
   CB_IN_REGISTER(sum);
+#else
+  // GCC would move the sums from register to register.
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+#endif
   return sum;
 }
 

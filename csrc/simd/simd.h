@@ -108,6 +108,11 @@ CB_INLINE float reduce_max(F x) {
 }
 
 CB_INLINE F abs(F x) { return F(U(x) & 0x7fffffff); }
+// Magnitudes are compared by their bits, so that NaN wins.
+CB_INLINE I larger(I a, I b) { return a > b ? a : b; }
+CB_INLINE float largest_of(I magnitudes) {
+  return bit_cast<float>(reduce(magnitudes, [](I a, I b) { return larger(a, b); }));
+}
 CB_INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
 
 // Adding this pushes the fraction out of a float below 2^22, rounding to nearest even.

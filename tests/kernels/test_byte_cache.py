@@ -13,6 +13,8 @@ from tests.kernels.test_attention_kinds import reference as masked
 pytestmark = pytest.mark.usefixtures("variant")
 
 TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "int8": torch.int8}
+# Over an int8 cache, queries and weights are rounded to 16 bits.
+SLACK = {"e4m3": 2e-5, "e5m2": 2e-5, "int8": 3e-4}
 
 
 def rounded(x, dtype):
@@ -50,7 +52,7 @@ def test_matches_pytorch(requests, group, size, block, dtype, window, code, seed
     torch.manual_seed(seed)
     batch = in_bytes(make_batch(requests, 2, group, size, block, dtype, window), code)
     out = batch.attend(window=window, code=attention.CODES[code])
-    assert_rounded(out, reference(batch, window), slack=2e-5)
+    assert_rounded(out, reference(batch, window), slack=SLACK[code])
 
 
 @examples(30)
@@ -81,7 +83,7 @@ def test_zero_and_huge_values_survive_and_nan_spreads(code):
     batch.history[2][1][2, :, 3] = torch.nan
     out = in_bytes(batch, code).attend(code=attention.CODES[code])
     units = torch.tensor([1, 1e20], dtype=torch.float64).view(2, 1, 1)
-    torch.testing.assert_close(out[:2] / units, reference(batch)[:2] / units, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(out[:2] / units, reference(batch)[:2] / units, rtol=1e-3, atol=SLACK[code] / 2)
     assert out[2].isnan().all()
 
 

@@ -44,7 +44,7 @@ def test_integer_product(m, n, k, dtype, bits, seed):
     # Rotating spreads the errors evenly over a row. Scaling the inputs back can only shrink them.
     size = weight.double().abs().amax(1, keepdim=True)
     assert ((held - weight.double()).abs() <= size * (0.6 if bits == 4 else 0.06)).all()
-    noise = x.double().abs().amax(1, keepdim=True) / 126 * size * k**0.5
+    noise = x.double().abs().amax(1, keepdim=True) / 126 * size.T * k**0.5
     error = linear.linear(x, packed, bias, torch.float32) - (x.double() @ held.T + bias)
     assert (error.abs() <= 3 * noise + 1e-5).all()
 
@@ -106,10 +106,11 @@ def test_zero_groups_and_rows_stay_zero(bits):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize(("w", "a"), [(1e30, 1e-25), (1e-30, 1e25), (1.0, 1e30), (1e-12, 1e-12)])
+@pytest.mark.parametrize(("w", "a"), [(100, -83), (-100, 83), (0, 100), (-40, -40)])
 def test_extreme_magnitudes_keep_their_precision(bits, w, a):
     torch.manual_seed(0)
     weight, x = torch.randn(16, 128), torch.randn(5, 128)
+    w, a = 2.0**w, 2.0**a  # Which round the scales alike.
     usual = linear.linear(x, linear.pack(weight, bits))
     extreme = linear.linear(x * a, linear.pack(weight * w, bits)).double() / (w * a)
     torch.testing.assert_close(extreme.float(), usual, rtol=0, atol=0.02)
