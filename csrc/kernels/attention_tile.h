@@ -45,6 +45,11 @@ class AttentionTile {
     rows_[count_] = row, rows_[count_].slope *= kLog2E, scale *= kLog2E;
     restart(count_);
     float* to = queries_ + count_++ * stride_;
+    if (in_halves()) {  // The scores are scaled instead, so that the query is not rounded again.
+      std::fill_n(key_scales_, kSpan / kLanes, splat(scale));
+      return write_line(Dtype::bf16, reinterpret_cast<char*>(to), cache_.key_size,
+                        read_line(dtype, query, cache_.key_size, merged_));
+    }
     map(
         cache_.key_size, [&](F q) { return q * scale; }, to,
         read_line(dtype, query, cache_.key_size, to));
@@ -117,14 +122,20 @@ class AttentionTile {
   Softmax softmax(int row) const { return {peaks_[row], reduce_sum(totals_[row])}; }
 
  private:
-  bool in_shorts() const { return KvCache<T>::kMayPair && cache_.paired; }
+  bool in_shorts() const { return KvCache<T>::kShorts && cache_.paired; }
+  bool in_halves() const { return KvCache<T>::kHalves && cache_.paired; }
 
-  // c (+)= a x w, for the rows from `row` on and some terms. The rows may have been shortened.
+  // c (+)= a x w, for the rows from `row` on and some terms, at which w starts. The rows may have
+  // been cut to 16 bits.
   CB_INLINE void multiply(int row, const float* a, int64_t a_stride, const float* scales,
                           Range terms, int64_t panels, const Wide* w, int64_t panel_stride,
                           float* c, int64_t c_stride, bool add, const Prefetch& next) const {
-    a += row * a_stride, w += terms.begin * kPanel, c += row * c_stride;
-    if constexpr (KvCache<T>::kMayPair)
+    a += row * a_stride, c += row * c_stride;
+    if constexpr (KvCache<T>::kHalves)
+      if (in_halves())
+        return multiply_halves(count_ - row, panels, reinterpret_cast<const BF16*>(a) + terms.begin,
+                               2 * a_stride, w, panel_stride, terms.size(), c, c_stride, add, next);
+    if constexpr (KvCache<T>::kShorts)
       if (in_shorts())
         return multiply_shorts({count_ - row, reinterpret_cast<const int16_t*>(a) + terms.begin,
                                 2 * a_stride, scales + row},
@@ -160,7 +171,7 @@ class AttentionTile {
     for (int i = 0; i < width; i += kLanes) {
       const I key = lane_numbers() + i;
       F score = load(scores + i);
-      if (kCoded) score *= key_scales_[i / kLanes];
+      if (kCoded || in_halves()) score *= key_scales_[i / kLanes];
       if (soft_cap_ != 0) score = soft_cap_ * tanh(score / soft_cap_);
       score = fma(splat(-row.slope), abs(to_float(key + int(start - row.position))), score);
       // A choice, not a sum: what an unused slot holds may be NaN.
@@ -191,7 +202,7 @@ class AttentionTile {
     CB_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       F score = load(scores + v * kLanes);
-      if (kCoded && is_plain) store(scores + v * kLanes, score *= key_scales_[v]);
+      if ((kCoded || in_halves()) && is_plain) store(scores + v * kLanes, score *= key_scales_[v]);
       highest[v % 2] = v < 2 ? score : max(highest[v % 2], score);
     }
     highest[0] = max(highest[0], highest[1]);
@@ -207,6 +218,12 @@ class AttentionTile {
       exp2_together(weights);
       CB_UNROLL
       for (int v = 0; v < kTogether; ++v) {
+        if (in_halves()) {
+          BF16* to = reinterpret_cast<BF16*>(scores) + (first + v) * kLanes;
+          store(to, weights[v]);
+          total += load(to);
+          continue;
+        }
         total += weights[v];
         if (kCoded) weights[v] *= value_scales_[first + v];
         largest = larger(largest, I(abs(weights[v])));
@@ -214,15 +231,15 @@ class AttentionTile {
       }
     }
     totals_[r] = total;
-    if (KvCache<T>::kMayPair) largest_weights_[r] = largest;
+    if (KvCache<T>::kShorts) largest_weights_[r] = largest;
   }
 
   CB_INLINE void add_values(int row, T* page, int64_t token, int64_t from, int64_t to,
                             const T* next) {
     float scales[kTileQueries];
-    Range keys{from, to};
+    const bool paired = in_shorts() || in_halves();
+    const Range keys = paired ? Range{from / 2 * 2, round_up(to, 2)} : Range{from, to};
     if (in_shorts()) {
-      keys = {from / 2 * 2, round_up(to, 2)};
       for (int r = row; r < count_; ++r) scales[r] = largest_of(largest_weights_[r]);
       for (int r = row; r < count_; ++r)
         scales[r] = shorten(scores_ + r * kSpan, round_up(to, kBlockMultiple), scales[r], kSpan);
@@ -231,8 +248,16 @@ class AttentionTile {
     const Wide* values = widen(cache_.values(page, token), 0, 0);
     for (int64_t p = 0; kFloat8 && p < cache_.value_panels; ++p)
       widen(cache_.values(page, token) + p * cache_.value_panel_stride(), p * apart, to * kPanel);
-    multiply(row, scores_, kSpan, scales, keys, cache_.value_panels, values, apart, sums_, stride_,
-             true, Prefetch::of(next, cache_.value_panel_stride()));
+    // Half of a pair may be an unused slot, and a bfloat16 there may be NaN.
+    const Range whole = in_halves() ? Range{round_up(from, 2), to / 2 * 2} : keys;
+    if constexpr (KvCache<T>::kHalves)
+      if (from < whole.begin) add_lone_value(row, values, from);
+    if (whole.size() > 0)
+      multiply(row, scores_, kSpan, scales, whole, cache_.value_panels,
+               values + whole.begin * kPanel, apart, sums_, stride_, true,
+               Prefetch::of(next, cache_.value_panel_stride()));
+    if constexpr (KvCache<T>::kHalves)
+      if (to > whole.end) add_lone_value(row, values, to - 1);
     if (cache_.rest == 0) return;
     Wide padded[kSpan * kPanel] = {};
     const T* rest = cache_.rest_of_values(page, token + from);
@@ -240,12 +265,25 @@ class AttentionTile {
       for (int d = 0; d < cache_.rest; ++d, ++rest)
         if constexpr (kFloat8)
           padded[key * kPanel + d] = cache_.code.widen(*rest);
-        else if (in_shorts())
+        else if (paired)
           padded[(key / 2 * kPanel + d) * 2 + key % 2] = *rest;
         else
           padded[key * kPanel + panel_slot<T>(d)] = *rest;
-    multiply(row, scores_, kSpan, scales, keys, 1, padded, 0, sums_ + cache_.value_panels * kPanel,
-             stride_, true, Prefetch::of(padded, 0));
+    multiply(row, scores_, kSpan, scales, keys, 1, padded + keys.begin * kPanel, 0,
+             sums_ + cache_.value_panels * kPanel, stride_, true, Prefetch::of(padded, 0));
+  }
+
+  // Adds one token of a pair of bfloat16 values.
+  void add_lone_value(int row, const Wide* values, int64_t key) {
+    alignas(64) Wide pairs[kMaxHeadSize / kPanel][2 * kPanel];
+    const int64_t first = key / 2 * 2;
+    for (int64_t p = 0; p < cache_.value_panels; ++p)
+      for (int i = 0; i < 2 * kPanel; i += kPanel) {
+        const U both = load_as<U>(values + p * cache_.value_panel_stride() + first * kPanel + i);
+        store_as(pairs[p] + i, both & 0xffffu << key % 2 * 16);
+      }
+    multiply(row, scores_, kSpan, nullptr, {first, first + 2}, cache_.value_panels, pairs[0],
+             2 * kPanel, sums_, stride_, true, Prefetch::of(pairs[0], 0));
   }
 
   // A latent cache's values are its keys, turned round a panel at a time.
@@ -284,8 +322,9 @@ class AttentionTile {
   QueryRow rows_[kTileQueries];
   float peaks_[kTileQueries], query_scales_[kTileQueries];
   F totals_[kTileQueries];
-  F key_scales_[kSpan / kLanes], value_scales_[kSpan / kLanes];  // Of a coded span.
-  I largest_weights_[kTileQueries];                              // Their bits, lane by lane.
+  // Of a coded span. In bfloat16, each key has the scale of the scores.
+  F key_scales_[kSpan / kLanes], value_scales_[kSpan / kLanes];
+  I largest_weights_[kTileQueries];  // Their bits, lane by lane.
 };
 
 }  // namespace cb

@@ -9,11 +9,14 @@
 // A latent cache is only as wide as its keys, and a value is the start of its key.
 //
 // A cache of bytes is 4 wider. Its pages end in a bfloat16 scale for each key, and then each value.
-// In a latent one, a value has the scale of its key. A cache of int8 may have the panels of
-// short_product.h, in which a lane is two dimensions of a key, or two tokens of a value.
+// In a latent one, a value has the scale of its key.
+//
+// A cache of int8 or bfloat16 may have the panels of short_product.h, in which a lane is two
+// dimensions of a key, or two tokens of a value.
 #pragma once
 
 #include "kernels/byte_codes.h"
+#include "kernels/half_product.h"
 #include "kernels/short_product.h"
 
 namespace cb {
@@ -26,7 +29,8 @@ static_assert(kBlockMultiple % kPanel == 0);
 template <class T>
 struct KvCache {
   static constexpr bool kCoded = sizeof(T) == 1, kFloat8 = std::is_same_v<T, Float8>;
-  static constexpr bool kMayPair = kHasShortProducts && std::is_same_v<T, int8_t>;
+  static constexpr bool kShorts = kHasShortProducts && std::is_same_v<T, int8_t>;
+  static constexpr bool kHalves = kMayHaveHalfProducts && std::is_same_v<T, BF16>;
 
   KvCache(const Tensor& cache, int64_t key_size, int64_t value_size, ByteCode code = {})
       : tensor(cache),
@@ -37,7 +41,7 @@ struct KvCache {
         value_panels(value_size / kPanel),
         rest(value_size % kPanel),
         latent(cache.width() == key_size + kCoded * kScaleBytes),
-        paired(kMayPair && !latent && key_size % 2 == 0) {}
+        paired((kShorts || (kHalves && has_half_products())) && !latent && key_size % 2 == 0) {}
 
   T* page(int64_t block, int64_t head) const {
     return tensor.as<T>() + block * tensor.stride[0] + head * tensor.stride[1];
@@ -72,8 +76,8 @@ struct KvCache {
       });
     };
     convert(key, false);
-    const bool in_pairs = kMayPair && paired;
-    T* to = keys(target, token) + (in_pairs ? 2 : 1) * panel_slot<T>(token % kPanel);
+    const bool in_pairs = (kShorts || kHalves) && paired;
+    T* to = keys(target, token) + (in_pairs ? token % kPanel * 2 : panel_slot<T>(token % kPanel));
     for (int64_t d = 0, size = key_size; d < size; ++d)
       to[in_pairs ? d / 2 * 2 * kPanel + d % 2 : d * kPanel] = line[d];
     if (latent) return;

@@ -35,7 +35,8 @@ class Trial {
       call(kernel, {out, x}, {}, 1);
       keep(kernel, 1e-4, out);
     }
-    attention(Dtype::bf16, 1e-4);
+    attention(Dtype::f16, 1e-4);
+    attention(Dtype::bf16, 1e-2);
     attention(Dtype::u8, 1e-3);
     return results_;
   }

@@ -3,4 +3,5 @@
 
 #include "simd/avx512_vnni.h"
 
+#define CB_HALF_PRODUCTS
 #define CB_UNIT_HEADER "kernels/dpbf16_unit.h"

@@ -77,7 +77,10 @@ class Batch {
   void expect_right(const Array& out) const {
     const std::vector<double> q = query_.values(), k = key_.values(), v = value_.values();
     // With an int8 cache, queries and weights may be rounded to 16 bits.
-    const double tolerance = c_.code == 2 ? 1e-4 : 1e-5;
+    // One variant rounds the weights of a bfloat16 cache to bfloat16.
+    const bool in_halves =
+        c_.code < 0 && c_.type == Dtype::bf16 && variant_under_test() == "avx512_bf16";
+    const double tolerance = in_halves ? 0x1p-8 : c_.code == 2 ? 1e-4 : 1e-5;
     int64_t line = 0, first = 0;
     for (const auto& [tokens, length] : c_.requests) {
       for (int64_t position = length - tokens; position < length; ++position)
@@ -143,6 +146,7 @@ const Test right("attention is right for prefill, decode and both at once", [] {
       {Dtype::f32, 4, 2, 7, 96, {{9, 110}, {1, 97}}},
       {Dtype::bf16, 1, 1, 128, 32, {{1, 45}}},
       {Dtype::bf16, 2, 1, 18, 64, {{1, 1100}}},
+      {Dtype::bf16, 7, 1, 80, 32, {{9, 91}, {1, 1}, {1, 44}}, 38, 1.5},
       {Dtype::f16, 2, 1, 16, 32, {{30, 90}, {1, 530}}, 37},
       {Dtype::f32, 2, 1, 33, 32, {{7, 40}, {1, 34}}, 0, 1.5},
       {Dtype::bf16, 4, 2, 8, 64, {{5, 70}, {1, 600}}, 0, 0, true},
@@ -184,6 +188,7 @@ const Test chunks("attention does not depend on how tokens are cut into steps", 
       {Dtype::f16, 2, 1, 8, 64, {{12, 1120}}, 600, 1.5},
       {Dtype::f32, 2, 2, 8, 32, {{6, 515}}, 0, 0, true, 2},
       {Dtype::f32, 3, 1, 40, 32, {{9, 135}}, 21, 0, false, 2},
+      {Dtype::bf16, 3, 1, 40, 32, {{9, 135}}, 21},
       {Dtype::bf16, 1, 1, 2, 128, {{2, 17409}}},
   };
   for (const Case& each : cases) {

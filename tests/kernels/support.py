@@ -59,6 +59,11 @@ def padded(shape, dtype, pad=3):
     return whole[..., : shape[-1]].copy_(torch.randn(shape))
 
 
+def attention_slack(dtype):
+    """One variant rounds the weights of a bfloat16 cache to bfloat16. The values are normal."""
+    return 2**-7 if (dtype, library.variant()) == (torch.bfloat16, "avx512_bf16") else 2e-5
+
+
 def assert_rounded(actual, exact, slack=2e-6):
     """`actual` is the float64 `exact`, but for one rounding to its dtype and float32 noise."""
     rtol = torch.finfo(actual.dtype).eps / 2 + 2e-6

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend.kernels import attention
-from tests.kernels.support import assert_rounded, dtypes, examples, padded, seeds, threads
+from tests.kernels.support import assert_rounded, attention_slack, dtypes, examples, padded, seeds, threads
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -93,7 +93,7 @@ def test_matches_pytorch(requests, kv_heads, group, size, block, dtype, window, 
     heads = kv_heads * group
     offered = {"soft_cap": 3.0, "alibi": torch.rand(heads), "sinks": 3 * torch.randn(heads)}
     options = {"window": window, **{name: offered[name] for name in extras}}
-    assert_rounded(batch.attend(**options), reference(batch, **options), slack=2e-5)
+    assert_rounded(batch.attend(**options), reference(batch, **options), attention_slack(dtype))
 
 
 @pytest.mark.parametrize(("past", "group"), [(20_000, 2), (1100, 71)])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend.kernels import attention
-from tests.kernels.support import assert_rounded, dtypes, examples, padded, seeds
+from tests.kernels.support import assert_rounded, attention_slack, dtypes, examples, padded, seeds
 
 pytestmark = pytest.mark.usefixtures("variant")
 
@@ -108,7 +108,7 @@ def test_paged(kind, keys, queries, size, dtype, seed):
     mask = None if kind == "cross" else places <= (own + ahead)[:, None]
     if chunk:
         mask &= places // chunk == own[:, None] // chunk
-    assert_rounded(out, reference(query, key, value, mask), slack=2e-5)
+    assert_rounded(out, reference(query, key, value, mask), attention_slack(dtype))
 
 
 @pytest.mark.parametrize("starts", [[0, 2], [1, 3], [0, 4], [0, 2, 1, 3]])
