@@ -49,10 +49,11 @@ def test_integer_product(m, n, k, dtype, bits, seed):
     assert (error.abs() <= 3 * noise + 1e-5).all()
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0090), (4, 0.0750)])
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.0095), (4, 0.0750)])
 @pytest.mark.parametrize("outliers", [False, True])
 def test_quantization_error_as_a_share_of_the_weights(bits, limit, outliers):
     # A symmetric grid for each 32 normal weights gives 0.0054 and 0.086, and more with outliers.
+    # In 8 bits, one scale serves 256 weights, and must fit the sum of each pair too.
     weight = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
     if outliers:
         weight.view(-1)[::97] *= 8
