@@ -13,6 +13,8 @@ class ByteTiles {
   using Scaler = RunScaler<Length, kOffset>;
   using Unit = CoarseUnit<Dot8, Scaler>;
   static constexpr int kSteps = kPiece / Dot8::kDepth;
+  // With 32 wide registers, whole tiles make up 16 streams and a block of rows.
+  static constexpr int kTileRows = kLanes == 16 ? 8 : Dot8::kTileRows;
 
  public:
   static constexpr int kFewRows = Unit::kFewRows, kPanels = Unit::kPanels;
@@ -60,12 +62,12 @@ class ByteTiles {
     int64_t row = 0;
     if constexpr (Unit::kPresent) row = unit_.multiply(weights_, scalers, panels, pieces, ahead);
     if (row == rows_) return;
-    const int tiles = ceil_div(rows_ - row, Dot8::kTileRows);
+    const int tiles = ceil_div(rows_ - row, kTileRows);
     ahead.spread_over(tiles * panels * pieces);
     for (int left = tiles, height; left; --left, row += height) {
       height = int(rows_ - row) / left;
       for (int p = 0; p < panels; ++p)
-        with_constant<Dot8::kTileRows>(
+        with_constant<kTileRows>(
             height, [&](auto n) { tile<n>(weights_[p], scalers[p], row, pieces, ahead); });
     }
   }
@@ -79,16 +81,17 @@ class ByteTiles {
   template <int Rows>
   static __attribute__((noinline)) void tile(const Vector (*weights)[2], const Scaler& scaler,
                                              int64_t row, int pieces, RunAhead& ahead) {
-    const Run* runs = scaler.runs + row;
+    constexpr int kRowStride = sizeof(Run) / sizeof(Dot8::Activation);
+    const Dot8::Activation* values = scaler.runs[row].values;
     Sum dots[Rows][2] = {};
-    for (int k = 0; k < pieces * kPiece; k += kPiece) {
+    for (int i = 0; i < pieces; ++i, values += kPiece) {
       ahead.step();
       CB_UNROLL
       for (int step = 0; step < kSteps; ++step, ++weights) {
         const Vector w[2] = {load_as<Vector>(*weights), load_as<Vector>(*weights + 1)};
         CB_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          const auto a = Dot8::broadcast(runs[r].values + k + step * Dot8::kDepth);
+          const auto a = Dot8::broadcast(values + r * kRowStride + step * Dot8::kDepth);
           dots[r][0] = Dot8::accumulate(dots[r][0], w[0], a);
           dots[r][1] = Dot8::accumulate(dots[r][1], w[1], a);
         }
