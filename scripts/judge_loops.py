@@ -54,7 +54,7 @@ def tile(function: str, product: str, count: int, convert: str, rows: int, vecto
     )
 
 
-ZMM_VNNI = tile(VNNI.format(6), "vpdpbusd", 768, "vcvtdq2ps", 6, 2, "vpmullw")
+ZMM_VNNI = tile(VNNI.format(8), "vpdpbusd", 1024, "vcvtdq2ps", 8, 2, "vpmullw")
 YMM_VNNI = tile(VNNI.format(4), r"\{vex\} vpdpbusd", 512, "vcvtdq2ps", 4, 2, "vpmullw")
 I8MM = tile(MMLA, "smmla", 512, "scvtf", 4, 4, "mul v", Work(PAIRING, "zip[12]", 256 * 4 / ROWS))
 UNITS = (

@@ -46,10 +46,57 @@ template <>
 struct FloatUnit<BF16> : TiledUnit<Dpbf16Tile, BF16, BF16> {
   static constexpr int kDepth = 2, kPadding = 2;
 
+  // Two panels of a whole run fill a Zen 4's L1. So many rows pass one at a time, in taller tiles,
+  // which have the registers for their addresses only if the stride is known.
+  static void multiply(int64_t rows, int64_t panels, const BF16* a, int64_t a_stride, const BF16* w,
+                       int64_t panel_stride, int64_t depth, float* c, int64_t c_stride, bool add,
+                       const Prefetch& ahead) {
+    if (rows < kLeastTallRows || a_stride != kFloatRun)
+      return TiledUnit::multiply(rows, panels, a, a_stride, w, panel_stride, depth, c, c_stride,
+                                 add, ahead);
+    const int tiles = ceil_div(rows, kMostTallRows), step = ceil_div(ahead.step, tiles);
+    for (int64_t p = 0; p < panels; ++p)
+      for (int tile = 0, row = 0, height; tile < tiles; ++tile, row += height) {
+        height = int(rows - row) / (tiles - tile);
+        with_constant<kMostTallRows>(height, [&](auto n) {
+          tall_tile<n>(a + row * kFloatRun, w + p * panel_stride, depth,
+                       c + row * c_stride + p * kPanel, c_stride, add,
+                       ahead.next + p * ahead.panel_bytes + tile * step * depth, step);
+        });
+      }
+  }
+
   static double spin(int64_t rounds) {
     const auto zeros = __m512bh(I{});
     return 2 * kLanes *
            spin_chains<F, 24>(rounds, [&](F& sum) { sum = _mm512_dpbf16_ps(sum, zeros, zeros); });
+  }
+
+ private:
+  static constexpr int kLeastTallRows = 8, kMostTallRows = 12;
+
+  template <int Rows>
+  static __attribute__((noinline)) void tall_tile(const BF16* a, const BF16* w, int64_t depth,
+                                                  float* c, int64_t c_stride, bool add,
+                                                  const char* ahead, int64_t step) {
+    F sums[Rows][2];
+    CB_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i)
+      sums[i / 2][i % 2] = add ? load(c + i / 2 * c_stride + i % 2 * kLanes) : F{};
+    for (const BF16* end = a + depth; a != end; a += 2, w += 2 * kPanel, ahead += 2 * step) {
+      fetch(ahead);
+      fetch(ahead + step);
+      const __m512bh weights[2] = {load_as<__m512bh>(w), load_as<__m512bh>(w + kPanel)};
+      CB_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const auto pair = __m512bh(I{} + load_as<int32_t>(a + r * kFloatRun));
+        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], weights[0], pair);
+        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], weights[1], pair);
+      }
+    }
+    CB_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i)
+      store(c + i / 2 * c_stride + i % 2 * kLanes, sums[i / 2][i % 2]);
   }
 };
 

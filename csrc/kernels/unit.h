@@ -6,6 +6,9 @@
 
 namespace cb {
 
+// So many inputs of a panel of floats stay in L1 while all the rows pass them.
+constexpr int kFloatRun = 256;
+
 // The product for float weights W. A specialization replaces multiply_panels with its own static
 // `multiply`, which is given a depth that is a multiple of kPadding.
 template <class W>

@@ -27,8 +27,7 @@ struct FloatFormat {
   using Element = T;
   using Unit = FloatUnit<T>;
   static constexpr bool kQuantized = false, kRepacked = false, kRotated = false;
-  // A run of a panel (8 KiB in 16 bits) stays in L1 while all the rows pass it.
-  static constexpr int kRun = 256;
+  static constexpr int kRun = kFloatRun;
   struct Run {
     typename Unit::Activation values[kRun];
   };
