@@ -47,17 +47,29 @@ class CoarseProduct {
     Range inputs;
   };
 
+  template <int Rows, class Dot = Dot8, bool InStrands = (Rows <= kStrandRows<Form>)>
+  struct Few {
+    using Pieces = Tiles;
+    static constexpr Offset kOffset = Form::kOffset;
+  };
+  template <int Rows, class Dot>
+  struct Few<Rows, Dot, true> {
+    static constexpr Offset kOffset = Offset::kNone;
+    using Pieces = PairTiles<Form::kRun, kOffset, Form::kBits, typename Dot::Strands>;
+  };
+
   // The panels advance together, since most cores read several streams faster than one.
   template <int Rows, bool OneStream>
   static __attribute__((noinline)) void few_rows(const Run* runs, const Panels panels,
                                                  F (*sums)[2]) {
+    using Pieces = typename Few<Rows>::Pieces;
     constexpr int64_t kPieceBytes = Form::kRunBytes * kPiece / Form::kRun;
     for (int64_t k = panels.inputs.begin; k < panels.inputs.end; k += Form::kRun, runs += Rows) {
       const int64_t run = uint64_t(k) / Form::kRun;
-      typename Tiles::Total totals[kMostPanels][Rows][2];
+      typename Pieces::Total totals[kMostPanels][Rows][2];
       for (int64_t p = 0; p < panels.count; ++p) {
         CB_UNROLL
-        for (int v = 0; v < 2 * Rows; ++v) totals[p][v / 2][v % 2] = typename Tiles::Total{};
+        for (int v = 0; v < 2 * Rows; ++v) totals[p][v / 2][v % 2] = typename Pieces::Total{};
       }
       for (int i = 0, pieces = panels.pieces_from(k); i < pieces; ++i) {
         const int64_t ahead = panels.onward(panels.form.stream_at(run) + i * kPieceBytes +
@@ -70,14 +82,15 @@ class CoarseProduct {
           // Otherwise the activations are hoisted out of this loop, and spilled.
           const Run* own = runs;
           asm("" : "+r"(own) : "r"(p));
-          Tiles::template add_piece<Rows>(own, i, panels.form.piece(panels[p], run, i), totals[p]);
+          Pieces::template add_piece<Rows>(own, i, panels.form.piece(panels[p], run, i), totals[p]);
         }
       }
       for (int64_t p = 0; p < panels.count; ++p) {
-        const Scaler scaler{panels.form.scales(panels[p], run), runs, sums + p * Rows};
+        const RunScaler<Form::kRun, Few<Rows>::kOffset> scaler{panels.form.scales(panels[p], run),
+                                                               runs, sums + p * Rows};
         CB_UNROLL
         for (int v = 0; v < 2 * Rows; ++v)
-          scaler.add(v / 2, v % 2, Tiles::finish(totals[p][v / 2][v % 2]));
+          scaler.add(v / 2, v % 2, Pieces::finish(totals[p][v / 2][v % 2]));
       }
     }
   }

@@ -25,6 +25,13 @@ constexpr bool has_bias(int bits, int64_t rows) {
   return kPairSums && (bits == 8 || rows > kFewPairRows);
 }
 
+// With VNNI, so many rows still take pair sums, if the strands have multipliers.
+template <class Form, class Dot = Dot8, class = void>
+constexpr int kStrandRows = 0;
+template <class Form, class Dot>
+constexpr int kStrandRows<Form, Dot, std::void_t<typename Dot::Strands>> =
+    Form::kRotated && Form::kBits == 4 ? Dot::Strands::kMostRows : 0;
+
 template <int Length>
 struct CoarseRun {
   Dot8::Activation values[Length];
@@ -68,8 +75,11 @@ struct Piece {
                ByteVector(multiplier_bytes[half]));
     } else {  // x86 multiplies no bytes. But both results are bytes, so the carries cancel.
       const auto multiplier = ShortVector(multipliers(half));
-      return U(ShortVector(codes(quad, half)) * multiplier +
-               (uint16_t(0x8080) - multiplier * uint16_t(0x101 * kMiddleNibble)));
+      auto start = uint16_t(0x8080) - multiplier * uint16_t(0x101 * kMiddleNibble);
+#ifdef CB_IN_REGISTER
+      CB_IN_REGISTER(start);  // Or GCC takes the multiplier out, which costs each code another sum.
+#endif
+      return U(ShortVector(codes(quad, half)) * multiplier + start);
     }
   }
 

@@ -104,7 +104,7 @@ __attribute__((noinline)) void quantize_coarse(const float* from, const float* s
       sums += codes;
     }
     total += sums;
-    if (!kPairSums || biased) continue;
+    if (kPairSums ? biased : rows > kStrandRows<Form>) continue;
     sums = sum_strands(sums) * -kMiddleNibble;
     run.starts[start / kPiece][0] = sums[0], run.starts[start / kPiece][1] = sums[2];
   }

@@ -14,6 +14,8 @@ CB_INLINE I dot_bytes(I sum, I w, I a) {
   return sum;
 }
 
+CB_INLINE I dot_byte_pairs(I w, I a) { return I(_mm256_maddubs_epi16(__m256i(w), __m256i(a))); }
+
 }  // namespace cb
 
 #include "simd/vnni.h"
