@@ -13,32 +13,29 @@ class ByteTiles {
   using Scaler = RunScaler<Length, kOffset>;
   using Unit = CoarseUnit<Dot8, Scaler>;
   static constexpr int kSteps = kPiece / Dot8::kDepth;
+  static constexpr int kRowStride = sizeof(Run) / sizeof(Dot8::Activation);
   // With 32 wide registers, whole tiles make up 16 streams and a block of rows.
   static constexpr int kTileRows = kLanes == 16 ? 8 : Dot8::kTileRows;
 
  public:
   static constexpr int kFewRows = Unit::kFewRows, kPanels = Unit::kPanels;
-  using Total = F;  // Which is exact: a run's sum is below 2^24.
-  static CB_INLINE F finish(Total total) { return total; }
+  using Total = Sum;
+  static CB_INLINE F finish(Total total) { return Dot8::finish(total); }
 
   // Unpacks the weights in registers.
   template <int Rows, class Piece>
   static CB_INLINE void add_piece(const Run* runs, int i, const Piece& piece, Total (*totals)[2]) {
-    Sum dots[Rows][2];
+    const Dot8::Activation* values = runs->values + i * kPiece;
     CB_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Vector w[2] = {unpack(piece, step, 0), unpack(piece, step, 1)};
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const auto a = Dot8::broadcast(runs[r].values + i * kPiece + step * Dot8::kDepth);
-        CB_UNROLL
-        for (int half = 0; half < 2; ++half)
-          dots[r][half] =
-              step ? Dot8::accumulate(dots[r][half], w[half], a) : Dot8::multiply(w[half], a);
+        const auto a = Dot8::broadcast(values + r * kRowStride + step * Dot8::kDepth);
+        totals[r][0] = Dot8::accumulate(totals[r][0], w[0], a);
+        totals[r][1] = Dot8::accumulate(totals[r][1], w[1], a);
       }
     }
-    CB_UNROLL
-    for (int v = 0; v < 2 * Rows; ++v) totals[v / 2][v % 2] += Dot8::finish(dots[v / 2][v % 2]);
   }
 
   explicit ByteTiles(int64_t rows) : unit_(rows), rows_(rows) {}
@@ -81,7 +78,6 @@ class ByteTiles {
   template <int Rows>
   static __attribute__((noinline)) void tile(const Vector (*weights)[2], const Scaler& scaler,
                                              int64_t row, int pieces, RunAhead& ahead) {
-    constexpr int kRowStride = sizeof(Run) / sizeof(Dot8::Activation);
     const Dot8::Activation* values = scaler.runs[row].values;
     Sum dots[Rows][2] = {};
     for (int i = 0; i < pieces; ++i, values += kPiece) {

@@ -5,7 +5,6 @@
 #include "kernels/byte_tiles.h"
 #include "kernels/pair_tiles.h"
 #include "kernels/weights.h"
-#include "runtime/cpuid.h"
 
 namespace cb {
 
@@ -22,12 +21,10 @@ class CoarseProduct {
                        int64_t panel_bytes, Range inputs, F (*sums)[2]) {
     const Panels all{form, first, panel_bytes, panels, {inputs.begin, Form::padded(inputs.end)}};
     runs += inputs.begin / Form::kRun * rows;
-    if (rows == 1 && reads_one_stream_best)
-      few_rows<1, true>(runs, all, sums);
-    else if (rows <= Tiles::kFewRows)
-      with_constant<Tiles::kFewRows>(rows, [&](auto n) { few_rows<n, false>(runs, all, sums); });
-    else
-      many_rows(rows, runs, all, sums);
+    if (rows > Tiles::kFewRows) return many_rows(rows, runs, all, sums);
+    with_constant<Tiles::kFewRows>(rows, [&](auto n) {
+      in_one_stream(n) ? few_rows<n, true>(runs, all, sums) : few_rows<n, false>(runs, all, sums);
+    });
   }
 
  private:
@@ -58,34 +55,34 @@ class CoarseProduct {
     using Pieces = PairTiles<Form::kRun, kOffset, Form::kBits, typename Dot::Strands>;
   };
 
-  // The panels advance together, since most cores read several streams faster than one.
+  // The panels advance together. One stream has only one.
   template <int Rows, bool OneStream>
   static __attribute__((noinline)) void few_rows(const Run* runs, const Panels panels,
                                                  F (*sums)[2]) {
     using Pieces = typename Few<Rows>::Pieces;
     constexpr int64_t kPieceBytes = Form::kRunBytes * kPiece / Form::kRun;
+    const int64_t count = OneStream ? 1 : panels.count;
     for (int64_t k = panels.inputs.begin; k < panels.inputs.end; k += Form::kRun, runs += Rows) {
       const int64_t run = uint64_t(k) / Form::kRun;
       typename Pieces::Total totals[kMostPanels][Rows][2];
-      for (int64_t p = 0; p < panels.count; ++p) {
+      for (int64_t p = 0; p < count; ++p) {
         CB_UNROLL
         for (int v = 0; v < 2 * Rows; ++v) totals[p][v / 2][v % 2] = typename Pieces::Total{};
       }
       for (int i = 0, pieces = panels.pieces_from(k); i < pieces; ++i) {
-        const int64_t ahead = panels.onward(panels.form.stream_at(run) + i * kPieceBytes +
-                                            (OneStream ? 2 : 1) * kStreamAhead);
-        for (int64_t p = 0; p < panels.count; ++p) {
+        const int64_t at = panels.form.stream_at(run) + i * kPieceBytes;
+        const int64_t ahead = OneStream ? at + kOneStreamAhead : panels.onward(at + kStreamAhead);
+        for (int64_t p = 0; p < count; ++p) {
           CB_UNROLL
           for (int64_t line = 0; line < kPieceBytes; line += 64)
-            OneStream ? __builtin_prefetch(panels[p] + ahead + line, 0, 0)
-                      : fetch(panels[p] + ahead + line);
+            fetch(panels[p] + ahead + line, OneStream);
           // Otherwise the activations are hoisted out of this loop, and spilled.
           const Run* own = runs;
           asm("" : "+r"(own) : "r"(p));
           Pieces::template add_piece<Rows>(own, i, panels.form.piece(panels[p], run, i), totals[p]);
         }
       }
-      for (int64_t p = 0; p < panels.count; ++p) {
+      for (int64_t p = 0; p < count; ++p) {
         const RunScaler<Form::kRun, Few<Rows>::kOffset> scaler{panels.form.scales(panels[p], run),
                                                                runs, sums + p * Rows};
         CB_UNROLL
@@ -110,7 +107,7 @@ class CoarseProduct {
         }
         const int64_t next = panels.form.stream_at(run + 1);
         RunAhead ahead(panels[p] + (next + 64 < panels.bytes ? next : panels.count * panels.bytes),
-                       Form::kRunBytes + 64, count, panels.bytes);
+                       Form::kRunBytes + 64, count, panels.bytes, in_one_stream(rows));
         tiles.multiply(scalers, count, panels.pieces_from(k), ahead);
       }
   }

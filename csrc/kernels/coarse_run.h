@@ -108,19 +108,24 @@ struct RunScaler {
 // Fetches the next run of some panels, a little at each step of this one.
 class RunAhead {
  public:
-  RunAhead(const char* next, int64_t bytes, int64_t panels, int64_t panel_bytes)
-      : next_(next), end_(next + bytes), panels_(panels), panel_bytes_(panel_bytes) {}
+  RunAhead(const char* next, int64_t bytes, int64_t panels, int64_t panel_bytes, bool non_temporal)
+      : next_(next),
+        end_(next + bytes),
+        panels_(panels),
+        panel_bytes_(panel_bytes),
+        non_temporal_(non_temporal) {}
 
   void spread_over(int steps) { lines_ = (int(end_ - next_) + 64 * steps - 1) / (64 * steps); }
 
   CB_INLINE void step() {
     for (int i = lines_; i > 0 && next_ < end_; --i, next_ += 64)
-      for (int64_t p = 0; p < panels_; ++p) fetch(next_ + p * panel_bytes_);
+      for (int64_t p = 0; p < panels_; ++p) fetch(next_ + p * panel_bytes_, non_temporal_);
   }
 
  private:
   const char *next_, *const end_;
   const int64_t panels_, panel_bytes_;
+  const bool non_temporal_;
   int lines_ = 0;
 };
 

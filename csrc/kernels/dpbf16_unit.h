@@ -23,7 +23,7 @@ struct Dpbf16Tile {
       CB_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t index = k * kPanel + v % 2 * 2 * kLanes;
-        fetch(tile.ahead(v / 2, k + v % 2));
+        fetch(tile.ahead(v / 2, k + v % 2), tile.next.non_temporal);
         weights[v] = load_as<__m512bh>(tile.w + v / 2 * tile.panel_stride + index);
       }
       CB_UNROLL
@@ -61,7 +61,8 @@ struct FloatUnit<BF16> : TiledUnit<Dpbf16Tile, BF16, BF16> {
         with_constant<kMostTallRows>(height, [&](auto n) {
           tall_tile<n>(a + row * kFloatRun, w + p * panel_stride, depth,
                        c + row * c_stride + p * kPanel, c_stride, add,
-                       ahead.next + p * ahead.panel_bytes + tile * step * depth, step);
+                       ahead.next + p * ahead.panel_bytes + tile * step * depth, step,
+                       ahead.non_temporal);
         });
       }
   }
@@ -78,14 +79,15 @@ struct FloatUnit<BF16> : TiledUnit<Dpbf16Tile, BF16, BF16> {
   template <int Rows>
   static __attribute__((noinline)) void tall_tile(const BF16* a, const BF16* w, int64_t depth,
                                                   float* c, int64_t c_stride, bool add,
-                                                  const char* ahead, int64_t step) {
+                                                  const char* ahead, int64_t step,
+                                                  bool non_temporal) {
     F sums[Rows][2];
     CB_UNROLL
     for (int i = 0; i < 2 * Rows; ++i)
       sums[i / 2][i % 2] = add ? load(c + i / 2 * c_stride + i % 2 * kLanes) : F{};
     for (const BF16* end = a + depth; a != end; a += 2, w += 2 * kPanel, ahead += 2 * step) {
-      fetch(ahead);
-      fetch(ahead + step);
+      fetch(ahead, non_temporal);
+      fetch(ahead + step, non_temporal);
       const __m512bh weights[2] = {load_as<__m512bh>(w), load_as<__m512bh>(w + kPanel)};
       CB_UNROLL
       for (int r = 0; r < Rows; ++r) {

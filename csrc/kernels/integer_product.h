@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/weights.h"
-#include "runtime/cpuid.h"
 
 namespace cb {
 
@@ -115,11 +114,9 @@ class IntegerProduct {
   static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
                        int64_t panel_bytes, Range inputs, F (*sums)[2]) {
     const Range own{inputs.begin / Form::kRun, ceil_div(inputs.end, Form::kRun)};
-    const Panels all{form, first, panel_bytes, panels, own};
+    const Panels all{form, first, panel_bytes, panels, own, in_one_stream(rows)};
     runs += own.begin * rows;
-    if (rows == 1 && reads_one_stream_best)
-      one_stream(runs, all, sums);
-    else if (rows <= Form::kFewRows)
+    if (rows <= Form::kFewRows)
       with_constant<Form::kFewRows>(rows, [&](auto n) { few_rows<n>(runs, all, sums); });
     else
       many_rows(rows, runs, all, sums);
@@ -129,11 +126,11 @@ class IntegerProduct {
   struct Panels {
     // Also fetches ahead. Near its end, a stream goes on in the same panel of the next take.
     CB_INLINE Weights read(int64_t p, int64_t run) const {
-      int64_t ahead = form.stream_at(run) + kStreamAhead;
+      int64_t ahead = form.stream_at(run) + (one_stream ? kOneStreamAhead : kStreamAhead);
       if (ahead >= bytes) ahead += (count - 1) * bytes;
       CB_UNROLL
       for (int64_t line = 0; line < Form::kMostPerRun; line += 64)
-        fetch(first + p * bytes + ahead + line);
+        fetch(first + p * bytes + ahead + line, one_stream);
       return Weights(form, first + p * bytes, run);
     }
 
@@ -141,6 +138,7 @@ class IntegerProduct {
     const char* first;
     int64_t bytes, count;
     Range runs;
+    bool one_stream;
   };
 
   // Unpacks the weights in registers, on their way from memory. Inlined, this and many_rows would
@@ -156,25 +154,6 @@ class IntegerProduct {
         };
         Tiles::template tile<Rows>(runs, weights, source, sums + p * Rows);
       }
-  }
-
-  // The same for one row, a panel after the other.
-  static __attribute__((noinline)) void one_stream(const Run* runs, const Panels panels,
-                                                   F (*sums)[2]) {
-    for (int64_t p = 0; p < panels.count; ++p) {
-      const char* panel = panels.first + p * panels.bytes;
-      for (int64_t run = panels.runs.begin; run < panels.runs.end; ++run) {
-        const char* ahead = panel + panels.form.stream_at(run) + 2 * kStreamAhead;
-        CB_UNROLL
-        for (int64_t line = 0; line < Form::kMostPerRun; line += 64)
-          __builtin_prefetch(ahead + line, 0, 0);
-        const Weights weights(panels.form, panel, run);
-        const auto source = [&](int step, int half) __attribute__((always_inline)) {
-          return weights.unpack(step, half);
-        };
-        Tiles::template tile<1>(runs + (run - panels.runs.begin), weights, source, sums + p);
-      }
-    }
   }
 
   // Unpacks each run of weights once, for all the tiles.

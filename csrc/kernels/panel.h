@@ -34,17 +34,23 @@ constexpr int panel_slot(int output) {
 // Into L2. A line on its way to L1 holds one of the few buffers that the loads need too.
 CB_INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+// Or past L2 and L3. Only cores with 16 lanes gain from that, so the others are spared the test.
+CB_INLINE void fetch(const void* line, bool non_temporal) {
+  kLanes == 16 && non_temporal ? __builtin_prefetch(line, 0, 0) : fetch(line);
+}
+
 // Memory to fetch while a product computes: for each input and panel, `step` more bytes.
 struct Prefetch {
   // Of panels of T, `panel_stride` elements apart.
   template <class T>
-  static Prefetch of(const T* next, int64_t panel_stride) {
+  static Prefetch of(const T* next, int64_t panel_stride, bool non_temporal = false) {
     return {reinterpret_cast<const char*>(next), panel_stride * int64_t(sizeof(T)),
-            kPanel * sizeof(T)};
+            kPanel * sizeof(T), non_temporal};
   }
 
   const char* next;
   int64_t panel_bytes, step;
+  bool non_temporal = false;
 };
 
 // c[Rows][Panels * kPanel] (+)= a[Rows][depth] x panels. Every output is one chain of FMAs in the
@@ -56,6 +62,7 @@ void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_st
   // Not by value: copying it would wait for the stores that made it.
   const char* ahead = next.next;
   const int64_t step = next.step, apart = next.panel_bytes;
+  const bool non_temporal = next.non_temporal;
   F sums[Rows][2 * Panels];
   CB_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -87,7 +94,7 @@ void multiply_tile(const float* a, Stride a_stride, const T* w, int64_t panel_st
   const T* const whole_passes = w + depth / kInputsPerPass * kInputsPerPass * kPanel;
   for (; w != whole_passes; w += kInputsPerPass * kPanel, a += kInputsPerPass) {
     CB_UNROLL
-    for (int p = 0; p < Panels; ++p) fetch(ahead + p * apart);
+    for (int p = 0; p < Panels; ++p) fetch(ahead + p * apart, non_temporal);
     ahead += kInputsPerPass * step;
     CB_UNROLL
     for (int k = 0; k < kInputsPerPass; ++k) one_input(k);
@@ -125,7 +132,7 @@ CB_INLINE void multiply_panels(int64_t rows, int64_t panels, const float* a, Str
   const int lowest = int(rows) / tiles, higher = int(rows) % tiles;
   for (int64_t p = 0; p < panels;) {
     const int wide = std::min<int64_t>(tile_panels(rows), panels - p);
-    Prefetch ahead{next.next + p * next.panel_bytes, next.panel_bytes, step};
+    Prefetch ahead{next.next + p * next.panel_bytes, next.panel_bytes, step, next.non_temporal};
     for (int tile = 0, row = 0; tile < tiles; ++tile, ahead.next += step * depth) {
       const int height = lowest + (tile < higher);
       with_constant<kFloatTileRows>(height, [&](auto n) __attribute__((always_inline)) {

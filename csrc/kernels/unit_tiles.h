@@ -50,7 +50,7 @@ struct TiledUnit {
                                           a + row * a_stride,
                                           a_stride,
                                           w + p * panel_stride,
-                                          {next, ahead.panel_bytes, share},
+                                          {next, ahead.panel_bytes, share, ahead.non_temporal},
                                           panel_stride,
                                           depth,
                                           c + row * c_stride + p * kPanel,

@@ -7,6 +7,7 @@
 #include "kernels/byte_codes.h"
 #include "kernels/grid_formats.h"
 #include "kernels/rotated_formats.h"
+#include "runtime/cpuid.h"
 
 namespace cb {
 
@@ -20,6 +21,12 @@ constexpr int64_t kMostPanels = 4;
 // How many bytes into a stream to fetch. On a Zen 4, half as far leaves the quantized products
 // waiting for memory, and twice as far gains nothing.
 constexpr int64_t kStreamAhead = 2048;
+
+// Whether a product takes its panels one after the other instead, as one non-temporal stream.
+inline bool in_one_stream(int64_t rows) {
+  return kLanes == 16 && reads_one_stream_best && rows <= 8;
+}
+constexpr int64_t kOneStreamAhead = 7168;
 
 // A float panel is [input][kPanel].
 template <class T>

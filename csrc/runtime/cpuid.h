@@ -19,8 +19,8 @@ CB_EXPORT std::vector<std::string> x86_variants(const X86Features& cpu, bool (*p
 // The same for this CPU. None on other architectures.
 std::vector<std::string> cpuid_variants();
 
-// Whether a core reads memory fastest as one stream that bypasses its caches. A Zen 5 gains a sixth
-// from that, where a Zen 4 reads a third more from four streams.
+// Whether a core reads memory fastest as one stream that bypasses its caches. A Zen 5 gains up to
+// a third from that, where a Zen 4 reads a third more from four streams.
 CB_EXPORT extern const bool reads_one_stream_best;
 
 }  // namespace cb
