@@ -14,8 +14,7 @@ class ByteTiles {
   using Unit = CoarseUnit<Dot8, Scaler>;
   static constexpr int kSteps = kPiece / Dot8::kDepth;
   static constexpr int kRowStride = sizeof(Run) / sizeof(Dot8::Activation);
-  // With 32 wide registers, whole tiles make up 16 streams and a block of rows.
-  static constexpr int kTileRows = kLanes == 16 ? 8 : Dot8::kTileRows;
+  static constexpr int kTileRows = kCoarseTileRows<Dot8>;
 
  public:
   static constexpr int kFewRows = Unit::kFewRows, kPanels = Unit::kPanels;

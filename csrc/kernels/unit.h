@@ -9,6 +9,10 @@ namespace cb {
 // So many inputs of a panel of floats stay in L1 while all the rows pass them.
 constexpr int kFloatRun = 256;
 
+// With 32 wide registers, whole tiles make up 16 streams and a block of rows.
+template <class Dot>
+constexpr int kCoarseTileRows = kLanes == 16 ? 8 : Dot::kTileRows;
+
 // The product for float weights W. A specialization replaces multiply_panels with its own static
 // `multiply`, which is given a depth that is a multiple of kPadding.
 template <class W>
@@ -36,7 +40,7 @@ struct UnitSession {};
 template <class Dot, class Scaler>
 struct CoarseUnit {
   static constexpr bool kPresent = false;
-  static constexpr int kPanels = 1, kFewRows = Dot::kTileRows;
+  static constexpr int kPanels = 1, kFewRows = kCoarseTileRows<Dot>;
   explicit CoarseUnit(int64_t /* rows */) {}
 };
 
