@@ -23,7 +23,8 @@ class CoarseProduct {
     runs += inputs.begin / Form::kRun * rows;
     if (rows > Tiles::kFewRows) return many_rows(rows, runs, all, sums);
     with_constant<Tiles::kFewRows>(rows, [&](auto n) {
-      in_one_stream(n) ? few_rows<n, true>(runs, all, sums) : few_rows<n, false>(runs, all, sums);
+      in_one_stream<Form>(n) ? few_rows<n, true>(runs, all, sums)
+                             : few_rows<n, false>(runs, all, sums);
     });
   }
 
@@ -107,7 +108,7 @@ class CoarseProduct {
         }
         const int64_t next = panels.form.stream_at(run + 1);
         RunAhead ahead(panels[p] + (next + 64 < panels.bytes ? next : panels.count * panels.bytes),
-                       Form::kRunBytes + 64, count, panels.bytes, in_one_stream(rows));
+                       Form::kRunBytes + 64, count, panels.bytes, in_one_stream<Form>(rows));
         tiles.multiply(scalers, count, panels.pieces_from(k), ahead);
       }
   }

@@ -114,7 +114,7 @@ class IntegerProduct {
   static void multiply(Form form, int64_t rows, int64_t panels, const Run* runs, const char* first,
                        int64_t panel_bytes, Range inputs, F (*sums)[2]) {
     const Range own{inputs.begin / Form::kRun, ceil_div(inputs.end, Form::kRun)};
-    const Panels all{form, first, panel_bytes, panels, own, in_one_stream(rows)};
+    const Panels all{form, first, panel_bytes, panels, own, in_one_stream<Form>(rows)};
     runs += own.begin * rows;
     if (rows <= Form::kFewRows)
       with_constant<Form::kFewRows>(rows, [&](auto n) { few_rows<n>(runs, all, sums); });

@@ -59,9 +59,12 @@ void multiply_floats(FloatFormat<T> form, RowBlock block, const char* first, int
     const T* next = reinterpret_cast<const T*>(first + panels * panel_bytes);
     if (k + Form::kRun < all_terms) next = w + Form::kRun * kPanel;
     if (tile_panels(block.rows) > 1) next = w + kStreamAhead / sizeof(T);
-    if (in_one_stream(block.rows)) next = w + kOneStreamAhead / sizeof(T);
+    // Several tiles pass a run, so they fetch all of the next.
+    if (in_one_stream<Form>(block.rows))
+      next = w + (block.rows > 8 ? Form::kRun * kPanel : kOneStreamAhead / sizeof(T));
     const int64_t depth = Form::padded(std::min<int64_t>(Form::kRun, terms.end - k));
-    const Prefetch ahead = Prefetch::of(next, panel_bytes / sizeof(T), in_one_stream(block.rows));
+    const Prefetch ahead =
+        Prefetch::of(next, panel_bytes / sizeof(T), in_one_stream<Form>(block.rows));
     if constexpr (Form::Unit::kPresent)
       Form::Unit::multiply(block.rows, panels, runs->values, Form::kRun, w, panel_bytes / sizeof(T),
                            depth, c, kSumWidth, k > terms.begin, ahead);
@@ -104,8 +107,7 @@ void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Ran
                    Range terms, float* sums) {
   const int64_t depth = matrix.part_depth();
   matrix.visit_product([&](auto form) {
-    const bool is_float8 = std::is_same_v<decltype(form), Float8Format>;
-    const int64_t together = in_one_stream(block.rows) && !is_float8 ? 1 : panels.size();
+    const int64_t together = in_one_stream<decltype(form)>(block.rows) ? 1 : panels.size();
     for (int64_t p = panels.begin; p < panels.end; p += together, sums += together * kPanel)
       for (int64_t k = terms.begin; k < terms.end; k += depth)
         multiply_part(form, block, packed, {p, p + together}, {k, std::min(k + depth, terms.end)},

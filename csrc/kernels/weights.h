@@ -22,9 +22,16 @@ constexpr int64_t kMostPanels = 4;
 // waiting for memory, and twice as far gains nothing.
 constexpr int64_t kStreamAhead = 2048;
 
+struct Float8Format;
+
 // Whether a product takes its panels one after the other instead, as one non-temporal stream.
-inline bool in_one_stream(int64_t rows) {
-  return kLanes == 16 && reads_one_stream_best && rows <= 8;
+template <class Form>
+bool in_one_stream(int64_t rows) {
+  // Beyond so many rows, that measures slower.
+  constexpr int kMostRows = std::is_same_v<Form, Float8Format> ? 0
+                            : std::is_same_v<Form, Int4>       ? 8
+                                                               : 16;
+  return kLanes == 16 && reads_one_stream_best && rows <= kMostRows;
 }
 constexpr int64_t kOneStreamAhead = 7168;
 
