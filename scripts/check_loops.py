@@ -55,7 +55,11 @@ ARCHITECTURES = {
             "avx_vnni": [YMM_FMA, *integers(r"\{vex\} vpdpbusd .*%ymm", 64)],
             "avx512": [ZMM_FMA, *integers(r"vpmaddubsw .*%zmm", 64)],
             "avx512_vnni": [ZMM_FMA, *ZMM_VNNI],
-            "avx512_bf16": [ZMM_FMA, *ZMM_VNNI, Tile("Dpbf16Tile|tall_tile", r"vdpbf16ps .*%zmm", 24)],
+            "avx512_bf16": [
+                ZMM_FMA,
+                *ZMM_VNNI,
+                Tile("Dpbf16Tile|tall_tile", r"vdpbf16ps .*%zmm", 24),
+            ],
             "amx": [
                 ZMM_FMA,
                 *ZMM_VNNI,

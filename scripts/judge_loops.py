@@ -100,6 +100,7 @@ def cycles(lines: list[str], unit: Unit, triple: str, program: str) -> float:
     code = "\n".join(lines)
     if unit.arch == "ppc64le":  # LLVM takes registers as plain numbers.
         code = re.sub(r"\b(?:vs|v|r|a|f|dm)(\d+)\b", r"\1", code.replace("dmx", "x"))
+        code = re.sub(r"xxmr (\d+),(\d+)", r"xxlor \1,\2,\2", code)
     flags = (f"-mtriple={triple}", f"-mcpu={unit.cpu}", "-iterations=20", "-all-views=0")
     report = output(program, *flags, "-summary-view", text=code)
     return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 20
@@ -118,7 +119,9 @@ def share_of_peak(unit: Unit, builds: Path, program: str) -> float:
         placed += [((i + 0.5) / passes, lines) for i in range(passes)]
     trace = [line for _, lines in sorted(placed) for line in lines]
     products = unit.works[0]
-    bare, count = passage(listing, branch, Work("spin_bytes", products.instruction, 1))
+    bare, count = passage(
+        listing, branch, Work("spin_bytes|CoarseUnit<.*::spin", products.instruction, 1)
+    )
     peak = 50 * count / cycles(50 * bare, unit, triple, program)
     return tiles * products.count / cycles(trace, unit, triple, program) / peak
 

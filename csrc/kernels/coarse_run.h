@@ -95,15 +95,42 @@ struct RunScaler {
   }
   // With that row's scale and offset at hand.
   CB_INLINE void add(int64_t row, int half, F dot, float scale, float offset) const {
-    if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), splat(offset), dot);
-    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], splat(offset), dot);
-    sums[row][half] = fma(dot, of.scales[0][half] * scale, sums[row][half]);
+    sums[row][half] = scaled(of, half, dot, splat(scale), splat(offset), sums[row][half]);
+  }
+  static CB_INLINE F scaled(const RunScales<1>& of, int half, F dot, F scale, F offset, F sum) {
+    if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), offset, dot);
+    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], offset, dot);
+    return fma(dot, of.scales[0][half] * scale, sum);
   }
 
   RunScales<1> of;
   const CoarseRun<Length>* runs;
   F (*sums)[2];
 };
+
+// The sums of a whole tile, whose panels have a scaler each. All is loaded before anything is
+// stored, since the compiler cannot tell that the sums are neither scales nor pointers.
+template <class Scaler, int Rows, int Vectors>
+CB_INLINE void add_rows(const Scaler* scalers, int64_t row, const F (&dots)[Rows][Vectors]) {
+  F scales[Rows], offsets[Rows];
+  CB_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    scales[r] = splat(scalers->runs[row + r].scale);
+    offsets[r] = splat(scalers->runs[row + r].offset);
+  }
+  CB_UNROLL
+  for (int p = 0; p < Vectors / 2; ++p) {
+    const auto of = scalers[p].of;
+    F* const sums = scalers[p].sums[row];
+    F totals[2 * Rows];
+    CB_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i)
+      totals[i] = Scaler::scaled(of, i % 2, dots[i / 2][2 * p + i % 2], scales[i / 2],
+                                 offsets[i / 2], sums[i]);
+    CB_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i) sums[i] = totals[i];
+  }
+}
 
 // Fetches the next run of some panels, a little at each step of this one.
 class RunAhead {

@@ -43,26 +43,50 @@ class CoarseUnit<OuterDot<Bits>, Scaler> {
     CB_UNROLL
     for (int i = 0; i < Groups * 2 * Panels; ++i)
       __builtin_mma_xxsetaccz(&sums[i % Groups][i / Groups]);
-    for (int64_t k = 0; k < pieces * 32; k += 16) {
-      Octets words[Groups][4];
-      CB_UNROLL
-      for (int g = 0; g < Groups; ++g)
-        load_transposed([&](int r) { return runs[4 * g + r].values + k; }, words[g]);
-      CB_UNROLL
-      for (int i = 0; i < 4 * 2 * Panels; ++i) {
-        const int word = i / (2 * Panels), v = i % (2 * Panels);
-        const auto w = load_as<Octets>(weights[v / 2][k / 4 + word] + v % 2);
-        CB_UNROLL
-        for (int g = 0; g < Groups; ++g) __builtin_mma_xvi8ger4pp(&sums[g][v], words[g][word], w);
-      }
-    }
+    const Octets* w[Panels];
     CB_UNROLL
-    for (int i = 0; i < Groups * 2 * Panels; ++i) {
-      const int g = i % Groups, v = i / Groups;
-      I dots[4];
-      __builtin_mma_disassemble_acc(dots, &sums[g][v]);
+    for (int p = 0; p < Panels; ++p) w[p] = *weights[p];
+    const auto* values = runs->values;
+    const auto load_words = [&](int g, int k, Octets(&words)[4]) __attribute__((always_inline)) {
+      load_transposed([&](int r) { return values + (4 * g + r) * sizeof *runs + k; }, words);
+    };
+    // Each 16 inputs are transposed while those before them multiply. The last read a run's scale.
+    Octets words[2][Groups][4];
+    CB_UNROLL
+    for (int g = 0; g < Groups; ++g) load_words(g, 0, words[0][g]);
+    // The weights are loaded a step ahead too.
+    Octets codes[2 * Panels];
+    CB_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) codes[v] = load_as<Octets>(w[v / 2] + v % 2);
+    do {
+      --pieces;
       CB_UNROLL
-      for (int r = 0; r < 4; ++r) scalers[v / 2].add(row + 4 * g + r, v % 2, to_float(dots[r]));
+      for (int step = 0; step < 8; ++step) {
+        const int half = step / 4, word = step % 4;
+        CB_UNROLL
+        for (int v = 0; v < 2 * Panels; ++v) {
+          CB_UNROLL
+          for (int g = 0; g < Groups; ++g)
+            __builtin_mma_xvi8ger4pp(&sums[g][v], words[half][g][word], codes[v]);
+          if (step == 7 && v % 2 == 0) w[v / 2] += pieces ? 16 : 0;
+          codes[v] = load_as<Octets>(w[v / 2] + (step + 1) % 8 * 2 + v % 2);
+        }
+        if (word % 2 == 0 && word / 2 < Groups)
+          load_words(word / 2, 16 * half + 16, words[1 - half][word / 2]);
+      }
+      values += 32;
+    } while (pieces);
+    CB_UNROLL
+    for (int g = 0; g < Groups; ++g) {
+      F dots[4][2 * Panels];
+      CB_UNROLL
+      for (int v = 0; v < 2 * Panels; ++v) {
+        I exact[4];
+        __builtin_mma_disassemble_acc(exact, &sums[g][v]);
+        CB_UNROLL
+        for (int r = 0; r < 4; ++r) dots[r][v] = to_float(exact[r]);
+      }
+      add_rows(scalers, row + 4 * g, dots);
     }
   }
 

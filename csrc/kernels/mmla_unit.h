@@ -47,14 +47,17 @@ class CoarseUnit<MatrixDot<Bits>, Scaler> {
   __attribute__((noinline)) void tile(const Scaler* scalers, int64_t row, int pieces) const {
     const auto* runs = scalers->runs + row;
     I blocks[kRows / 2][4 * Panels] = {};
-    for (int k = 0; k < pieces * 32; k += 16) {
+    if (pieces < 1) __builtin_unreachable();  // Which keeps the scaling in one block.
+    for (int64_t k = 0; k < pieces * 32; k += 16) {
       Vector rows[kRows];
       CB_UNROLL
       for (int r = 0; r < kRows; ++r) rows[r] = vld1q_s8(runs[r].values + k);
       CB_UNROLL
       for (int step = 0; step < 2; ++step) {
-        const auto pair = step ? second_halves<Vector> : first_halves<Vector>;
-        const Vector upper = pair(rows[0], rows[1]), lower = pair(rows[2], rows[3]);
+        const Vector upper =
+            step ? second_halves(rows[0], rows[1]) : first_halves(rows[0], rows[1]);
+        const Vector lower =
+            step ? second_halves(rows[2], rows[3]) : first_halves(rows[2], rows[3]);
         CB_UNROLL
         for (int b = 0; b < 4 * Panels; ++b) {
           blocks[0][b] = vmmlaq_s32(blocks[0][b], upper, pairs_[k / 8 + step][b]);
@@ -62,13 +65,15 @@ class CoarseUnit<MatrixDot<Bits>, Scaler> {
         }
       }
     }
+    F dots[kRows][2 * Panels];
     CB_UNROLL
     for (int i = 0; i < kRows * Panels; ++i) {
       const int v = i / 2, r = i % 2 * 2;
       const I left = blocks[r / 2][2 * v], right = blocks[r / 2][2 * v + 1];
-      scalers[v / 2].add(row + r, v % 2, to_float(first_halves(left, right)));
-      scalers[v / 2].add(row + r + 1, v % 2, to_float(second_halves(left, right)));
+      dots[r][v] = to_float(first_halves(left, right));
+      dots[r + 1][v] = to_float(second_halves(left, right));
     }
+    add_rows(scalers, row, dots);
   }
 
   const int64_t rows_;

@@ -139,10 +139,10 @@ class PairTiles {
                                         : Dot::multiply(a, w[v]);
         }
       }
-      CB_UNROLL
-      for (int v = 0; v < Rows * kWide; ++v)
-        totals[v / kWide][v % kWide] += Dot::add_pairs(
-            strands[v / kWide][v % kWide], Bits == 8 ? Vector(U{} + 0x10001) : own[v % kWide]);
+      CB_UNROLL  // Backwards, or GCC stores totals between the last products.
+          for (int v = Rows * kWide - 1; v >= 0; --v) totals[v / kWide][v % kWide] +=
+          Dot::add_pairs(strands[v / kWide][v % kWide],
+                         Bits == 8 ? Vector(U{} + 0x10001) : own[v % kWide]);
     }
     CB_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -7,7 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpu_backend.kernels import attention
-from tests.kernels.support import assert_rounded, attention_slack, dtypes, examples, padded, seeds, threads
+from tests.kernels.support import (
+    assert_rounded,
+    attention_slack,
+    dtypes,
+    examples,
+    padded,
+    seeds,
+    threads,
+)
 
 pytestmark = pytest.mark.usefixtures("variant")
 

@@ -83,7 +83,9 @@ def test_zero_and_huge_values_survive_and_nan_spreads(code):
     batch.history[2][1][2, :, 3] = torch.nan
     out = in_bytes(batch, code).attend(code=attention.CODES[code])
     units = torch.tensor([1, 1e20], dtype=torch.float64).view(2, 1, 1)
-    torch.testing.assert_close(out[:2] / units, reference(batch)[:2] / units, rtol=1e-3, atol=SLACK[code] / 2)
+    torch.testing.assert_close(
+        out[:2] / units, reference(batch)[:2] / units, rtol=1e-3, atol=SLACK[code] / 2
+    )
     assert out[2].isnan().all()
 
 
