@@ -167,7 +167,7 @@ def _modelopt(config: Mapping[str, Any]) -> Scheme:
 
 
 def _exported(method: str, config: Mapping[str, Any]) -> Scheme:
-    if (version := config.get("format_version")) not in range(1, EXPORT_VERSION + 1):
+    if (version := config.get("format_version", 0)) not in range(1, EXPORT_VERSION + 1):
         raise Refusal(
             f"This export has format version {version}, and this cpu-backend reads up to "
             f"{EXPORT_VERSION}. Upgrade cpu-backend, or export the model again."
