@@ -1,4 +1,4 @@
-// What the coarse products share. Their runs are 128 or 256 inputs, which are summed exactly in
+// What the coarse products share. Their runs are 256 inputs, which are summed exactly in
 // integers and scaled once. A run is read in pieces of 32 inputs.
 #pragma once
 
@@ -30,7 +30,7 @@ template <class Form, class Dot = Dot8, class = void>
 constexpr int kStrandRows = 0;
 template <class Form, class Dot>
 constexpr int kStrandRows<Form, Dot, std::void_t<typename Dot::Strands>> =
-    Form::kRotated && Form::kBits == 4 ? Dot::Strands::kMostRows : 0;
+    Form::kBits == 4 ? Dot::Strands::kMostRows : 0;
 
 template <int Length>
 struct CoarseRun {
@@ -49,26 +49,23 @@ using ByteVector = uint8_t __attribute__((vector_size(sizeof(U))));
 using ShortVector = uint16_t __attribute__((vector_size(sizeof(U))));
 
 // One piece of a panel. A 32-bit word belongs to one output, and its bytes to four neighbouring
-// inputs. The high nibbles belong to the next four. `Flip` turns stored bytes into those that the
-// product takes.
-template <int Bits, bool Multiplied, int Flip = 0>
+// inputs. The high nibbles belong to the next four.
+template <int Bits>
 struct Piece {
-  static constexpr bool kMultiplied = Multiplied;
-
   CB_INLINE U codes(int quad, int half) const {
     const auto bytes = load_as<ByteVector>(words + (quad * Bits / 8 * 2 + half) * sizeof(U));
-    return U(Bits == 8 ? bytes ^ uint8_t(Flip) : quad % 2 ? bytes >> 4 : bytes & 15);
+    return U(Bits == 8 ? bytes : quad % 2 ? bytes >> 4 : bytes & 15);
   }
 
-  // A weight of a multiplied piece is (code - kMiddleNibble) * the multiplier of its strand.
+  // A weight of 4 bits is (code - kMiddleNibble) * the multiplier of its strand.
   CB_INLINE U multipliers(int half) const {
     using Signed = int16_t __attribute__((vector_size(sizeof(U))));
-    return Multiplied ? U(Signed(multiplier_bytes[half]) >> 8) : U{} + 0x10001;
+    return Bits == 4 ? U(Signed(multiplier_bytes[half]) >> 8) : U{} + 0x10001;
   }
 
   // The weights with the bias that Dot8 wants, or the plain codes.
   CB_INLINE U bytes(int quad, int half) const {
-    if constexpr (!Multiplied) {
+    if constexpr (Bits == 8) {
       return codes(quad, half);
     } else if constexpr (kCodeBias<Dot8> == 0) {
       return U((ByteVector(codes(quad, half)) - kMiddleNibble) *
@@ -99,7 +96,6 @@ struct RunScaler {
   }
   static CB_INLINE F scaled(const RunScales<1>& of, int half, F dot, F scale, F offset, F sum) {
     if (kOffset == Offset::kConstant) dot = fma(splat(kCodeBias<Dot8>), offset, dot);
-    if (kOffset == Offset::kZeroPoint) dot = fma(of.offsets[0][half], offset, dot);
     return fma(dot, of.scales[0][half] * scale, sum);
   }
 

@@ -1,10 +1,11 @@
 // The layouts of checkpoints that are already quantized to a grid, as by GPTQ and AWQ.
 //
 // Where their groups are not whole runs of neighbours, the inputs are sorted into slots by group,
-// and some slots stay empty.
+// and some slots stay empty. The activations keep a scale for each 32, however large a group is:
+// these weights are not rotated, and a scale for 128 raises SmolLM2's KL from 0.002 to 0.025.
 #pragma once
 
-#include "kernels/coarse_run.h"
+#include "kernels/quantized_run.h"
 
 namespace cb {
 
@@ -69,50 +70,5 @@ struct GridFormat {
 
   int shift;
 };
-
-// The same bytes, where a group has 128 inputs or more: they are multiplied 128 at a time.
-template <int Bits, class Dot>
-struct CoarseGrid {
-  using Grid = GridFormat<Bits, Dot>;
-  static constexpr bool kQuantized = true, kRotated = false, kInPlace = false;
-  static constexpr int kBits = Bits, kLeastShift = 2, kRun = kPiece << kLeastShift;
-  static constexpr Offset kOffset = Offset::kZeroPoint;
-  using Run = CoarseRun<kRun>;
-  static constexpr int64_t kRunBytes = Grid::kTagBytes + kRun / kPiece * Grid::kRunBytes;
-
-  static int64_t padded(int64_t inputs) { return round_up(inputs, kRun); }
-  int64_t panel_bytes(int64_t inputs) const { return grid.panel_bytes(inputs); }
-  int64_t stream_at(int64_t run) const { return grid.codes_at(run << kLeastShift); }
-
-  CB_INLINE RunScales<1> scales(const char* panel, int64_t run) const {
-    RunScales<1> scales = typename Grid::Weights(grid, panel, run << kLeastShift);
-    if (kPairSums) scales.offsets[0][0] -= kMiddleNibble, scales.offsets[0][1] -= kMiddleNibble;
-    return scales;
-  }
-
-  CB_INLINE Piece<Bits, false, Bits == 8 ? kCodeBias<Dot8> : 0> piece(const char* panel,
-                                                                      int64_t run, int i) const {
-    return {panel + stream_at(run) + i * Grid::kRunBytes};
-  }
-
-  Grid grid;
-};
-
-template <int Bits, class Dot>
-constexpr bool kIsCoarse<CoarseGrid<Bits, Dot>> = true;
-
-// Calls body(form) with the form in which a format is multiplied.
-template <class Form, class Body>
-auto as_multiplied(Form form, Body&& body) {
-  return body(form);
-}
-
-template <int Bits, class Dot, class Body>
-auto as_multiplied(GridFormat<Bits, Dot> form, Body&& body) {
-  // Nothing bounds the norms of these bytes, so their pair sums could overflow.
-  if constexpr (Bits == 4 || !kPairSums)
-    if (form.shift >= CoarseGrid<Bits, Dot>::kLeastShift) return body(CoarseGrid<Bits, Dot>{form});
-  return body(form);
-}
 
 }  // namespace cb

@@ -33,7 +33,7 @@ template <class Dot = Dot4>
 double spin_bytes(int64_t rounds, float) {
   using Vector = typename Dot::Vector;
   if constexpr (kHasUnit<Dot>) {
-    return CoarseUnit<Dot, RunScaler<128, Offset::kNone>>::spin(rounds);
+    return CoarseUnit<Dot, RunScaler<256, Offset::kNone>>::spin(rounds);
   } else {
     using Sum = decltype(Dot::multiply(Vector{}, Dot::broadcast(nullptr)));
     typename Dot::Activation zeros[4] = {};

@@ -68,7 +68,7 @@ float largest_norm(const float* x, int64_t count, float factor) {
   return std::sqrt(reduce_max(largest));
 }
 
-// One run of a coarse format, in a block of so many rows. `scales` are those of a rotated one.
+// One run of a coarse format, in a block of so many rows.
 template <class Form>
 __attribute__((noinline)) void quantize_coarse(const float* from, const float* scales,
                                                int64_t count, int64_t rows,
@@ -80,7 +80,7 @@ __attribute__((noinline)) void quantize_coarse(const float* from, const float* s
     map(count, same, x, from);
   std::fill(x + count, x + Form::padded(count), 0.f);
   count = Form::padded(count);
-  if (Form::kRotated) rotate(x, count);
+  rotate(x, count);
   I largest[2] = {};
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
     largest[0] = larger(largest[0], I(abs(load(x + i))));
@@ -129,8 +129,7 @@ void check(Op& op) {
   matrix.check_prepared(op, kPrepared, x.shape[0]);
   op.nanoseconds = x.numel() / 2;
   // Inputs that are sorted into slots come from anywhere in the row.
-  if (!matrix.slots)
-    cut_second_dimension(op, 1, matrix.visit_product([](auto form) { return form.kRun; }));
+  if (!matrix.slots) cut_second_dimension(op, 1, matrix.visit([](auto form) { return form.kRun; }));
 }
 
 void run(const Op& op, Team& team, Part part) {
@@ -159,7 +158,7 @@ void prepare_row(const Matrix& matrix, char* packed, Dtype dtype, const char* li
           uint32_t(order[k]) < matrix.inputs ? in[order[k]] * (scales ? scales[order[k]] : 1) : 0;
     in = spare + matrix.inputs, scales = nullptr;
   }
-  matrix.visit_product([&](auto form) {
+  matrix.visit([&](auto form) {
     using Form = decltype(form);
     auto* to = reinterpret_cast<typename Form::Run*>(block.runs) +
                inputs.begin / Form::kRun * block.rows + row;

@@ -106,7 +106,7 @@ void multiply_part(Form form, RowBlock block, const char* packed, Range panels, 
 void multiply_rows(const Matrix& matrix, const char* packed, RowBlock block, Range panels,
                    Range terms, float* sums) {
   const int64_t depth = matrix.part_depth();
-  matrix.visit_product([&](auto form) {
+  matrix.visit([&](auto form) {
     const int64_t together = in_one_stream<decltype(form)>(block.rows) ? 1 : panels.size();
     for (int64_t p = panels.begin; p < panels.end; p += together, sums += together * kPanel)
       for (int64_t k = terms.begin; k < terms.end; k += depth)

@@ -59,9 +59,9 @@ struct RotatedFormat {
     return {{{load(from), load(from + kLanes)}}, {}};
   }
 
-  static CB_INLINE Piece<Bits, Bits == 4> piece(const char* panel, int64_t run, unsigned i) {
+  static CB_INLINE Piece<Bits> piece(const char* panel, int64_t run, unsigned i) {
     const char* group = panel + stream_at(run);
-    Piece<Bits, Bits == 4> piece{group + kCodesAt + i * kPieceBytes};
+    Piece<Bits> piece{group + kCodesAt + i * kPieceBytes};
     CB_UNROLL
     for (int half = 0; Bits == 4 && half < 2; ++half) {
       const U word = load_as<U>(group + kTagsAt + (i / 4 * 2 + half) * sizeof(U));

@@ -112,11 +112,6 @@ struct Matrix {
       return body(Form(shift));
   }
 
-  template <class Body>
-  auto visit_product(Body&& body) const {
-    return visit([&](auto form) { return as_multiplied(form, body); });
-  }
-
   // How many terms a product has.
   int64_t depth() const { return slots ? slots : inputs; }
   // A product is summed in parts of so many terms, and the parts are added in order. Several
@@ -155,7 +150,7 @@ struct Matrix {
   }
   // Of prepared activations.
   int64_t row_bytes() const {
-    return visit_product([&](auto f) {
+    return visit([&](auto f) {
       return int64_t(ceil_div(depth(), f.kRun) * sizeof(typename decltype(f)::Run));
     });
   }

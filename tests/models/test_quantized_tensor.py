@@ -85,6 +85,18 @@ def test_parts_that_differ_become_segments(stacked, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("kind", [formats.GRID4, formats.GRID8], ids=["4 bits", "8 bits"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_an_outlier_costs_only_32_inputs_their_precision_in_a_large_group(kind, rows):
+    weight, values = random_weight("w", 64, 256, kind, group=128)
+    packed, _ = repack.pack(weight.sources, weight.row_index.flatten(), torch.zeros(64, 256))
+    x = torch.randn(rows, 256)
+    x[:, :32] = 0
+    outlier = 1000 * torch.eye(1, 256)
+    rest = linear.linear(x + outlier, packed) - outlier @ values.T
+    assert (rest - x @ values.T).norm() < 0.02 * (x @ values.T).norm()
+
+
 def test_releasing_pages_loses_no_value(tmp_path):
     (file := tmp_path / "data").write_bytes(bytes([7]) * (16 << 20))
     mapped = torch.from_file(str(file), shared=False, size=16 << 20, dtype=torch.uint8)
