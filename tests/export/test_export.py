@@ -174,10 +174,10 @@ def test_a_chat_model_is_served_by_another_variant_without_the_hub(tmp_path):
     folder = tmp_path / "smol"
     assert export(SMOL, folder).returncode == 0
     env = {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1", "CPU_BACKEND_ISA": "generic"}
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
     with servers.server(str(folder), env=env) as server:
         answer = server.client().chat.completions.create(
-            model=str(folder), messages=messages, temperature=0
+            model=str(folder), messages=messages, temperature=0, max_tokens=64
         )
     assert "Paris" in answer.choices[0].message.content
     assert answer.choices[0].finish_reason == "stop"
