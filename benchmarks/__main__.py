@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from pathlib import Path
@@ -37,6 +38,7 @@ from benchmarks.targets import CASES
 from benchmarks.workspace import BenchmarkError
 from cpu_backend.cli.bench import positive
 from cpu_backend.errors import Refusal
+from cpu_backend.host.settings import SPECULATION
 
 MEASUREMENTS = {
     "speed": (speed, speed_report.render, list(ours.FORMATS)),
@@ -55,7 +57,7 @@ MEASUREMENTS = {
     "checkpoints": (checkpoints, contest.render, ["4-bit"]),
     "gguf": (gguf_files, contest.render, ["4-bit"]),
     "kv-cache": (kv_cache, contest.render, ["16-bit"]),
-    "speculation": (speculation, speculation.render, ["16-bit"]),
+    "speculation": (speculation, speculation.render, list(ours.FORMATS)),
     "soak": (soak, soak.render, ["8-bit"]),
     "scaling": (scaling, scaling.render, ["8-bit"]),
     "cores": (cores, cores.render, ["4-bit"]),
@@ -102,8 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add["kv-cache"]("--dtypes", nargs="+", choices=kv_cache.DTYPES, default=kv_cache.DTYPES)
     add["soak"]("--minutes", type=positive, default=20)
     add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")
-    methods = list(speculation.METHODS)
-    add["speculation"]("--methods", nargs="+", choices=methods, default=methods)
+    add["speculation"]("--config", metavar="JSON", help="a --speculative-config to try instead")
     add["speculation"]("--kinds", nargs="+", choices=speculation.KINDS, default=speculation.KINDS)
     add["speculation"]("--prompts", type=Path, default=speculation.PROMPTS)
     drawing = commands.add_parser("chart", help=chart.__doc__)
@@ -117,6 +118,7 @@ def main() -> None:
     if not words or (words[0].startswith("--") and words[0] != "--help"):
         words.insert(0, "speed")
     options = _parser().parse_args(words)
+    os.environ[SPECULATION] = "0"  # Random prompts loop, which would flatter drafts.
     # Unwinding stops the engine and the server, which would otherwise outlive this process.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

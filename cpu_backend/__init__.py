@@ -15,8 +15,10 @@ def general_plugin() -> None:
     if entry.confirm():
         from cpu_backend.plugin import models
         from cpu_backend.plugin.compat import patches
+        from cpu_backend.plugin.config import draft
         from cpu_backend.plugin.quantization import methods
 
         patches.install(patches.ENGINE)
         methods.register()
         models.register()
+        draft.register()

@@ -59,6 +59,8 @@ def main(argv: Sequence[str]) -> int:
     report: dict[str, Any] = {"model": model, "flags": flags}
     report |= {"machine": machine, "versions": versions}
     with benchmark.open_engine(model, flags) as engine:
+        report["drafter"] = engine.drafter()
+        engine.stop_drafting()
         report |= measure(engine, options.rounds)
         report["sweep"] = [
             {"threads": engine.use_threads(count)} | measure(engine, options.rounds)
@@ -93,7 +95,7 @@ def measure(engine: Engine, rounds: int) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    cases, limits = report["cases"], report["limits"]
+    cases, limits, drafter = report["cases"], report["limits"], report["drafter"]
     bandwidth, peak = limits["read_bandwidth"], limits["peak_flops"]
     speeds = [
         [
@@ -112,7 +114,9 @@ def render(report: dict[str, Any]) -> str:
     sections = [
         f"{title}: {report['weights']['held_bytes'] / 1e9:.2f} GB of weights\n"
         f"This machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s "
-        "in float32; integer kernels can exceed that.",
+        "in float32; integer kernels can exceed that.\n"
+        f"Drafter: {drafter['name']}, in {drafter['bytes'] / 1e9:.2f} GB. These runs draft "
+        "nothing, since their random prompts would flatter it.",
         table(["", "streams x (prompt + steps)", "tokens/s", "GB/s", "GFLOP/s"], speeds),
         table(["share of time", *cases], breakdown),
         '"other" is the Python around the ops: scheduling, filling the batch and detokenizing.',

@@ -57,6 +57,7 @@ def _model_as_json(model: "ModelPlan") -> dict[str, Any]:
         "working_bytes": model.demand.fixed - model.demand.weights,
         "fits": model.cache is not None,
         "decode_tokens_per_s": model.decode_tokens_per_second,
+        "drafter": {"name": model.drafter, "bytes": model.demand.drafter},
     }
 
 
@@ -67,6 +68,7 @@ def _model_as_text(model: "ModelPlan") -> Iterator[str]:
         "working memory, with the processes": demand.working,
         "LoRA adapters": demand.adapters,
         "images and sound": demand.media,
+        "drafter": demand.drafter,
         f"KV cache for a request of {model.request_tokens:,} tokens": model.request_bytes,
     }
     yield "The model needs, on each rank:"
@@ -77,6 +79,7 @@ def _model_as_text(model: "ModelPlan") -> Iterator[str]:
         yield f"It fits. KV cache: {format_bytes(model.cache.size)} ({model.cache.reason})."
     if rate := model.decode_tokens_per_second:
         yield f"This machine's memory bandwidth allows one stream up to {rate:.1f} tokens/s."
+    yield f"Drafter: {model.drafter}."
     yield ""
 
 

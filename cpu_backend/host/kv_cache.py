@@ -17,11 +17,12 @@ class Demand:
     all_requests: int  # the most KV cache that running requests can hold
     adapters: int = 0  # LoRA slots, and the adapters that are loaded
     media: int = 0  # an encoder's peak, and the caches of its inputs and outputs
+    drafter: int = 0  # its weights and working memory, and recurrent states after drafts
 
     @property
     def fixed(self) -> int:
         """All but the KV cache."""
-        return self.weights + self.working + self.adapters + self.media
+        return self.weights + self.working + self.adapters + self.media + self.drafter
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,14 @@ def size_cache(memory: Memory, demand: Demand, cache_request: CacheRequest) -> C
     )
 
 
+def spares_drafter(memory: Memory, demand: Demand, cache_request: CacheRequest) -> bool:
+    """Whether as much again as the drafter takes would be left, beside the least KV cache."""
+    budget = memory.available
+    if cache_request.size is None and cache_request.utilization is not None:
+        budget = min(budget, int(memory.total * cache_request.utilization))
+    return least_memory(demand, cache_request) + demand.drafter <= budget
+
+
 def _exact(size: int, source: str, room: int, demand: Demand) -> CacheSize:
     if size > room:
         raise Refusal(
@@ -100,6 +109,7 @@ def _parts(demand: Demand, cache: int = 0) -> str:
         "working memory": demand.working,
         "LoRA adapters": demand.adapters,
         "room for images and sound": demand.media,
+        "room for drafts": demand.drafter,
         "KV cache for one full-length request": cache,
     }
     *first, last = (f"{format_bytes(size)} of {name}" for name, size in parts.items() if size)
@@ -119,6 +129,8 @@ def _cures(demand: Demand, room: int) -> str:
             "Lower --mm-processor-cache-gb, bound the size of items with --limit-mm-per-prompt, or "
             "serve text alone with --language-model-only."
         )
+    if demand.drafter >= demand.one_request - room:
+        return "Do without drafts: set CPU_BACKEND_SPECULATION=0, and give no --speculative-config."
     smaller = "--quantization cpu_int8 or cpu_int4, choose a smaller model, or free some memory."
     if room <= 0:
         return f"No --max-model-len is short enough. Use {smaller}"

@@ -22,6 +22,7 @@ MEMORY_NODES = "CPU_VISIBLE_MEMORY_NODES"
 REPLICA_MEMORY = "CPU_BACKEND_REPLICA_MEMORY"
 OVERLAP_CORES = "CPU_BACKEND_OVERLAP_CORES"
 SHARE_CORES = "CPU_BACKEND_SHARE_CORES"
+SPECULATION = "CPU_BACKEND_SPECULATION"
 OMP_THREADS = "OMP_NUM_THREADS"
 OMP_THREAD_LIMIT = "OMP_THREAD_LIMIT"
 OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
@@ -71,6 +72,10 @@ class Settings:
 def activation(environ: Mapping[str, str] = os.environ) -> bool | None:
     """Whether CPU_BACKEND forces the plugin on or off; None leaves it to detection."""
     return _switch(environ, ACTIVATION)
+
+
+def drafts_by_default(environ: Mapping[str, str] = os.environ) -> bool:
+    return _switch(environ, SPECULATION) is not False
 
 
 def requested_isa(environ: Mapping[str, str] = os.environ) -> str | None:

@@ -112,6 +112,19 @@ def unpack(weight: PackedWeight, dtype: torch.dtype) -> torch.Tensor:
     return values.view(weight.shape)
 
 
+def requantize(weight: PackedWeight, bits: int) -> PackedWeight:
+    """A copy in fewer bits. Only one matrix of a stack is ever unpacked."""
+    copy = allocate([Segment(Format.of(torch.bfloat16, bits), weight.outputs)], weight.shape)
+    values = torch.empty((weight.outputs, weight.inputs), dtype=torch.bfloat16)
+    sources, (target,) = weight.parts(), copy.parts()
+    for index, data in enumerate(target.stack):
+        for part in sources:
+            tensors = (values[part.rows], torch.arange(part.matrix[1]), part.stack[index])
+            native.launch(Op("embedding", tensors, part.matrix))
+        native.launch(Op("pack", (data, values), target.matrix))
+    return copy
+
+
 def linear(
     x: torch.Tensor,
     weight: PackedWeight,

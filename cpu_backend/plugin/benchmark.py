@@ -142,6 +142,14 @@ class Engine:
     def weights(self) -> Weights:
         return Weights(**self._total_over_ranks("weight_stats"))
 
+    def drafter(self) -> dict[str, Any]:
+        """Its name, and its bytes on each rank."""
+        return self.llm.collective_rpc("drafter_report")[0]
+
+    def stop_drafting(self) -> None:
+        """For the rest of this engine's life. Random prompts loop, which would flatter drafts."""
+        self.llm.collective_rpc("stop_drafting")
+
     def limits(self) -> Limits:
         return Limits(**self._total_over_ranks("machine_limits"))
 

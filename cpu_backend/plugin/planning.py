@@ -32,6 +32,8 @@ class ModelPlan:
     """None if the model does not fit."""
     problems: tuple[str, ...]
     decode_tokens_per_second: float | None
+    """Without drafts."""
+    drafter: str
 
 
 def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool) -> ModelPlan:
@@ -40,7 +42,7 @@ def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool
         from vllm import EngineArgs
         from vllm.usage.usage_lib import UsageContext
 
-        from cpu_backend.plugin.config import resources
+        from cpu_backend.plugin.config import draft, resources
         from cpu_backend.plugin.config.memory_plan import MemoryPlan
 
         with resources.planning_for(machine):
@@ -68,7 +70,8 @@ def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool
         bandwidth = _bandwidth(placement, config.parallel_config.tensor_parallel_size)
         rate = bandwidth and bandwidth / needs.streamed_bytes
     length = config.model_config.max_model_len
-    return ModelPlan(placement, demand, needs.request_bytes, length, cache, tuple(problems), rate)
+    sizes_and_limits = (demand, needs.request_bytes, length, cache, tuple(problems), rate)
+    return ModelPlan(placement, *sizes_and_limits, draft.describe(config))
 
 
 def _bandwidth(placement: Plan, ranks: int) -> float | None:

@@ -73,6 +73,13 @@ class CPUBackendPlatform(Platform):
         defaults.check_and_update(vllm_config)
 
     @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        from cpu_backend.plugin.layers.ssm import drafts_hidden
+
+        with drafts_hidden(vllm_config):
+            super().update_block_size_for_backend(vllm_config)
+
+    @classmethod
     def validate_request(
         cls, processed_inputs: object, params: "SamplingParams | PoolingParams"
     ) -> None:

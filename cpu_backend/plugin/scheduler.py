@@ -1,10 +1,12 @@
 """What we add to vLLM's scheduler."""
 
+from typing import Any
+
 from vllm.logger import init_logger
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 from cpu_backend.plugin.runner.failures import Errors, StepOutput
 
@@ -12,7 +14,20 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 class CPUScheduler(Scheduler):
-    """Ends each request that the runner could not answer, with the runner's error."""
+    """Ends each request that the runner could not answer, and schedules only real drafts."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.num_spec_tokens:  # Without this table, vLLM pads requests for a CUDA graph.
+            self.dynamic_sd_lookup = [self.num_spec_tokens] * (
+                self.scheduler_config.max_num_seqs + 1
+            )
+
+    def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
+        """A request that sat out a step loses its drafts: the new ones may take all the room."""
+        for request in self.running if self.has_mamba_layers else ():
+            request.spec_token_ids = []
+        super().update_draft_token_ids(drafts)
 
     def update_from_output(
         self, scheduled: SchedulerOutput, output: ModelRunnerOutput

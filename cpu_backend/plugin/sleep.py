@@ -54,8 +54,8 @@ class Sleeper:
         pages.release(torch.empty(0, dtype=torch.uint8).set_(each) for each in storages)
         if cache_pages := self._worker.model_runner.cache_pages:
             cache_pages.forget()
-        if draft_model := self._worker.model_runner.draft_model:
-            draft_model.release_cache()
+        if drafter := self._worker.model_runner.drafter:
+            drafter.release_cache()
         self._asleep.add(KV_CACHE)
         self.cache_is_empty = True
 
@@ -96,5 +96,5 @@ class Sleeper:
         self._worker.model_runner.forget_recording()
         for weights in self._worker.all_weights():
             weights.discard()
-        self._worker.model_runner.draft_model = None
+        self._worker.model_runner.drafter = None
         self._loaded = False

@@ -4,30 +4,30 @@ import gc
 from collections.abc import Callable, Collection
 from dataclasses import asdict
 from functools import wraps
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_world_group
+from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
+from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels import roofline
 from cpu_backend.plugin import layers
 from cpu_backend.plugin.artifacts.client import StoreClient
-from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
 from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.compat import patches
 from cpu_backend.plugin.compat.cuda_stubs import cuda_stubs
 from cpu_backend.plugin.config import resources
-from cpu_backend.plugin.config.draft import has_draft_model
 from cpu_backend.plugin.distributed import communicator
 from cpu_backend.plugin.distributed.agreement import on_all_ranks
 from cpu_backend.plugin.distributed.groups import connecting_ranks
@@ -40,7 +40,8 @@ from cpu_backend.plugin.runner import inductor
 from cpu_backend.plugin.runner.model_runner import CPUModelRunner
 from cpu_backend.plugin.server import tmpdir
 from cpu_backend.plugin.sleep import Sleeper
-from cpu_backend.plugin.spec_decode.draft_model import DraftModel
+
+logger = init_logger(f"vllm.{__name__}")
 
 T = TypeVar("T")
 
@@ -95,21 +96,17 @@ class CPUWorker(Worker):
         self.weights = model_loader.weights_of(self.get_model())
         if self.lora_config:
             self.model_runner.lora_manager.versions = self._adapters.versions
-        if has_draft_model(self.vllm_config) and self.model_runner.draft_model is None:
-            self.model_runner.draft_model = DraftModel(self.vllm_config, self._client)
         self.resources.restore_threads()
 
     def determine_available_memory(self) -> int:
-        return self.resources.kv_cache_bytes(
-            sum(w.matrices.mapped_bytes for w in self.all_weights())
-        )
+        return self.resources.kv_cache_bytes(self.weights.matrices.mapped_bytes)
 
     def all_weights(self) -> list[WeightArtifacts]:
-        """Those of the model, and of a draft model, as far as they have been loaded."""
+        """Those of the model, and of a drafter, as far as they have been loaded."""
         if not hasattr(self, "weights"):
             return []
-        draft_model = self.model_runner.draft_model
-        return [self.weights, draft_model.weights] if draft_model else [self.weights]
+        drafter = self.model_runner.drafter
+        return [self.weights, drafter.weights] if drafter else [self.weights]
 
     @cuda_stubs()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
@@ -123,7 +120,12 @@ class CPUWorker(Worker):
         if inductor.wanted(config):  # Dynamo does not run among the stubs.
             scope = inductor.compiling(config, self.get_model())
         with scope, layers.refusing_failures(self.model_config):
-            self.model_runner.warm_up(GraphArtifacts.beside(self.weights))
+            self.model_runner.warm_up(self.weights)
+        if config.speculative_config:
+            with cuda_stubs():
+                self.model_runner.start_drafting(self.weights)
+            drafter = self.drafter_report()
+            logger.info("Drafter: %s, in %s", drafter["name"], format_bytes(drafter["bytes"]))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
@@ -154,6 +156,16 @@ class CPUWorker(Worker):
         if self._steps_alone():
             return self.model_runner.sample_tokens(grammar)
         return super().sample_tokens(grammar)
+
+    @_others_wait_for
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        if self.model_runner.drafter is None:
+            return self.model_runner.take_draft_token_ids()
+        self.resources.begin_step()  # Neighbours must see that a drafter takes the cores too.
+        try:
+            return self.model_runner.take_draft_token_ids()
+        finally:
+            self.resources.end_step()
 
     def _steps_alone(self) -> bool:
         """Whether a step can skip the base class, which adds pipelining, pooling and profiling."""
@@ -217,6 +229,12 @@ class CPUWorker(Worker):
             "peak_bfloat16_flops": roofline.peak_flops("bfloat16"),
             "peak_int8_ops": roofline.peak_flops("int8"),
         }
+
+    def drafter_report(self) -> dict[str, Any]:
+        return self.model_runner.drafter_report()
+
+    def stop_drafting(self) -> None:
+        self.model_runner.stop_drafting()
 
     def use_threads(self, count: int) -> int:
         return self.resources.use_threads(count)

@@ -10,20 +10,20 @@ enum { kX = kStateInputs, kWeight, kBias };
 // The taps, inputs and sums of this many channels stay in L1.
 constexpr int64_t kChannels = 256;
 
-void convolve(const Op& op, const StateRequest& request, Range channels, float* ring, Team& team) {
+void convolve(const Op& op, const StateSpan& span, Range channels, float* ring, Team& team) {
   const Tensor &out = op.tensors[kStateOut], &x = op.tensors[kX], &weight = op.tensors[kWeight];
   const Dtype kept = op.tensors[kStates].dtype;
   const int64_t taps = weight.shape[0], first = channels.begin, count = channels.size();
   const auto input = [&](int64_t time) { return ring + time % taps * kChannels; };
   const auto in_state = [&](int64_t i) { return (i * x.width() + first) * size_of(kept); };
   for (int64_t i = 0; i < taps - 1; ++i) {
-    if (request.before)
-      widen_line(kept, request.before + in_state(i), count, input(i));
+    if (span.before)
+      widen_line(kept, span.before + in_state(i), count, input(i));
     else
       std::fill_n(input(i), count, 0.f);
   }
-  for (int64_t t = 0; t < request.tokens; ++t) {
-    const int64_t row = request.first_token + t;
+  for (int64_t t = 0; t < span.tokens; ++t) {
+    const int64_t row = span.first_token + t;
     widen_line(x.dtype, x.at(row * x.stride[0] + first), count, input(t + taps - 1));
     float sums[kChannels] = {};
     if (op.tensors[kBias].present())
@@ -42,7 +42,7 @@ void convolve(const Op& op, const StateRequest& request, Range channels, float* 
     }
   }
   for (int64_t i = 0; i < taps - 1; ++i)
-    write_line(kept, request.after + in_state(i), count, input(request.tokens + i));
+    write_line(kept, span.after + in_state(i), count, input(span.tokens + i));
 }
 
 void run(const Op& op, Team& team) {
@@ -53,7 +53,9 @@ void run(const Op& op, Team& team) {
   const int64_t size = std::min(kChannels, round_up(ceil_div(width, team.size()), kLineGrain));
   if (width == 0) return;
   team.for_each(ceil_div(width, size), requests.size(), [&](int64_t unit, int64_t i) {
-    convolve(op, requests[i], {unit * size, std::min(width, (unit + 1) * size)}, ring, team);
+    requests[i].for_each_span([&](const StateSpan& span) {
+      convolve(op, span, {unit * size, std::min(width, (unit + 1) * size)}, ring, team);
+    });
   });
 }
 
@@ -68,7 +70,7 @@ void check(Op& op) {
   op.nanoseconds = x.numel() * weight.shape[0], op.announces = true;
 }
 
-const Register convolution({"convolution", 1 << kStateOut | 1 << kStates, 0, check, run, nullptr});
+const Register convolution({"convolution", kStateWrites, 0, check, run, nullptr});
 
 }  // namespace
 }  // namespace cb

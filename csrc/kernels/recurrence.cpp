@@ -42,7 +42,7 @@ CB_INLINE void advance(const float* from, float* to, int64_t rows, const float* 
 
 // A state of 16 bits is rounded at the end of each step, so only a float32 one gives the same bits
 // however the tokens are cut into steps.
-void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t first, float* strip,
+void evolve(const Op& op, const StateSpan& span, int64_t head, int64_t first, float* strip,
             Team& team) {
   const Tensor &query = op.tensors[kQuery], &key = op.tensors[kKey], &value = op.tensors[kValue];
   const Tensor& out = op.tensors[kStateOut];
@@ -55,15 +55,14 @@ void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t fir
   };
   // A whole strip of float32 is advanced where it lies in the cache, and any other in a copy.
   const bool in_place = kept == Dtype::f32 && count == kColumns;
-  if (in_place) strip = reinterpret_cast<float*>(request.after + in_state(0));
-  if (!request.before || count < kColumns) std::fill_n(strip, rows * kColumns, 0.f);
+  if (in_place) strip = reinterpret_cast<float*>(span.after + in_state(0));
+  if (!span.before || count < kColumns) std::fill_n(strip, rows * kColumns, 0.f);
   const float* from = strip;
-  if (request.before && in_place)
-    from = reinterpret_cast<const float*>(request.before + in_state(0));
+  if (span.before && in_place) from = reinterpret_cast<const float*>(span.before + in_state(0));
   const int64_t at_once = count == kColumns ? rows : 1;
-  for (int64_t n = 0; request.before && !in_place && n < rows; n += at_once)
-    widen_line(kept, request.before + in_state(n), at_once * count, strip + n * kColumns);
-  for (int64_t t = request.first_token; t < request.first_token + request.tokens; ++t) {
+  for (int64_t n = 0; span.before && !in_place && n < rows; n += at_once)
+    widen_line(kept, span.before + in_state(n), at_once * count, strip + n * kColumns);
+  for (int64_t t = span.first_token; t < span.first_token + span.tokens; ++t) {
     const auto at = [&](const Tensor& of, int64_t i, int64_t column = 0) {
       return of.at(t * of.stride[0] + i * of.stride[1] + column);
     };
@@ -78,7 +77,7 @@ void evolve(const Op& op, const StateRequest& request, int64_t head, int64_t fir
     from = strip;
   }
   for (int64_t n = 0; !in_place && n < rows; n += at_once)
-    write_line(kept, request.after + in_state(n), at_once * count, strip + n * kColumns);
+    write_line(kept, span.after + in_state(n), at_once * count, strip + n * kColumns);
   team.count(kFirstReads, 2 * rows * count * size_of(kept));
 }
 
@@ -89,7 +88,9 @@ void run(const Op& op, Team& team) {
   const int64_t parts = ceil_div(value.width(), kColumns);
   float* state = team.scratch<float>(op.tensors[kKey].width() * (kColumns + 2));
   team.for_each(value.shape[1] * parts, requests.size(), [&](int64_t unit, int64_t i) {
-    evolve(op, requests[i], unit / parts, unit % parts * kColumns, state, team);
+    requests[i].for_each_span([&](const StateSpan& span) {
+      evolve(op, span, unit / parts, unit % parts * kColumns, state, team);
+    });
   });
 }
 
@@ -111,7 +112,7 @@ void check(Op& op) {
 }
 
 // Ints: the block size; whether to follow the delta rule.
-const Register recurrence({"recurrence", 1 << kStateOut | 1 << kStates, 0, check, run, nullptr});
+const Register recurrence({"recurrence", kStateWrites, 0, check, run, nullptr});
 
 }  // namespace
 }  // namespace cb

@@ -12,7 +12,7 @@ enum { kX = kStateInputs, kTime, kQuery, kKey, kRates };
 // The cache holds the state in strips of so many channels, as [strip][size][channels].
 constexpr int64_t kChannels = 32;
 
-void scan(const Op& op, const StateRequest& request, int64_t first, float* state, Team& team) {
+void scan(const Op& op, const StateSpan& span, int64_t first, float* state, Team& team) {
   const Tensor &x = op.tensors[kX], &time = op.tensors[kTime], &out = op.tensors[kStateOut];
   const Tensor &query = op.tensors[kQuery], &key = op.tensors[kKey];
   const Dtype kept = op.tensors[kStates].dtype;
@@ -23,10 +23,9 @@ void scan(const Op& op, const StateRequest& request, int64_t first, float* state
   std::fill_n(state, 2 * size * kChannels, 0.f);
   for (int64_t n = 0; n < size; ++n) {
     widen_line(Dtype::f32, at(op.tensors[kRates], n), count, rates + n * kChannels);
-    if (request.before)
-      widen_line(kept, request.before + in_state(n), count, state + n * kChannels);
+    if (span.before) widen_line(kept, span.before + in_state(n), count, state + n * kChannels);
   }
-  for (int64_t t = request.first_token; t < request.first_token + request.tokens; ++t) {
+  for (int64_t t = span.first_token; t < span.first_token + span.tokens; ++t) {
     float line[kChannels] = {}, steps[kChannels] = {};
     widen_line(x.dtype, at(x, t), count, line);
     widen_line(time.dtype, at(time, t), count, steps);
@@ -48,7 +47,7 @@ void scan(const Op& op, const StateRequest& request, int64_t first, float* state
     team.wrote(at(out, t), count * size_of(out.dtype));
   }
   for (int64_t n = 0; n < size; ++n)
-    write_line(kept, request.after + in_state(n), count, state + n * kChannels);
+    write_line(kept, span.after + in_state(n), count, state + n * kChannels);
 }
 
 void run(const Op& op, Team& team) {
@@ -56,8 +55,10 @@ void run(const Op& op, Team& team) {
   if (!read_state_requests(op, team, requests)) return;
   float* state = team.scratch<float>(2 * op.tensors[kKey].width() * (kChannels + 1));
   team.for_each(
-      ceil_div(op.tensors[kX].width(), kChannels), requests.size(),
-      [&](int64_t unit, int64_t i) { scan(op, requests[i], unit * kChannels, state, team); });
+      ceil_div(op.tensors[kX].width(), kChannels), requests.size(), [&](int64_t unit, int64_t i) {
+        requests[i].for_each_span(
+            [&](const StateSpan& span) { scan(op, span, unit * kChannels, state, team); });
+      });
 }
 
 void check(Op& op) {
@@ -77,8 +78,7 @@ void check(Op& op) {
 }
 
 // Ints: the block size.
-const Register selective_scan({"selective_scan", 1 << kStateOut | 1 << kStates, 0, check, run,
-                               nullptr});
+const Register selective_scan({"selective_scan", kStateWrites, 0, check, run, nullptr});
 
 }  // namespace
 }  // namespace cb

@@ -79,7 +79,7 @@ void in_two_steps(const char* kernel, const Array& out, int64_t state_values,
   for (auto [first, count] : {std::pair{0, 3}, std::pair{3, 4}}) {
     const Array starts = Array::of(Dtype::i32, {0, double(count)});
     const Array lengths = Array::of(Dtype::i32, {double(first + count)});
-    std::vector<Tensor> tensors{part(out, first, count), states, table, starts, lengths};
+    std::vector<Tensor> tensors{part(out, first, count), states, table, starts, lengths, {}, {}};
     for (const Tensor& each : by_token) tensors.push_back(part(each, first, count));
     tensors.insert(tensors.end(), constants.begin(), constants.end());
     run(op(kernel, tensors, {4, flag}));

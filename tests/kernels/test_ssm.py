@@ -26,7 +26,7 @@ def in_two_steps(kernel, sequences, cuts, state_values):
         parts = [[x[a:b] for x in each] for each, (a, b) in zip(sequences, spans, strict=True)]
         counts = [b - a for a, b in spans]
         starts, lengths = list(accumulate(counts, initial=0)), [b for _, b in spans]
-        paging = (table, torch.tensor(starts).int(), torch.tensor(lengths).int(), BLOCK)
+        paging = (table, torch.tensor(starts).int(), torch.tensor(lengths).int(), BLOCK, None, None)
         inputs = map(torch.cat, zip(*parts, strict=True))
         results.append(kernel(inputs, (states, *paging)).split(counts))
     return map(torch.cat, zip(*results, strict=True))
@@ -116,4 +116,44 @@ def test_selective_scan(cuts, channels, size, dtype, seed):
 def test_a_state_out_of_range_raises(block, length):
     paging = [torch.tensor(each).int() for each in ([[block]], [0, 1], [length])]
     with pytest.raises(ValueError, match="out of range"):
-        ssm.convolve(torch.ones(1, 4), torch.ones(2, 4), None, torch.ones(2, 4), *paging, 8)
+        ssm.convolve(
+            torch.ones(1, 4), torch.ones(2, 4), None, torch.ones(2, 4), *paging, 8, None, None
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["convolve", "recur", "selective_scan"])
+def test_drafts_get_the_states_of_single_steps_and_leave_the_cache_alone(name, dtype):
+    torch.manual_seed(0)
+    inputs, constants, values = {
+        "convolve": ([torch.randn(5, 70)], [torch.randn(4, 70), None], 210),
+        "recur": (
+            [*torch.randn(2, 5, 1, 3), torch.randn(5, 2, 70), *torch.rand(2, 5, 2)],
+            [True],
+            420,
+        ),
+        "selective_scan": (
+            [*torch.rand(2, 5, 70), *torch.randn(2, 5, 3)],
+            [-torch.rand(3, 70)],
+            210,
+        ),
+    }[name]
+
+    def run(span, states, *drafts):
+        paging = [torch.tensor(x).int() for x in ([[0]], [0, len(span)], [span.stop])]
+        own = (each[span.start : span.stop] for each in inputs)
+        return getattr(ssm, name)(*own, *constants, states, *paging, BLOCK, *drafts)
+
+    states, results, history = torch.zeros(1, values, dtype=dtype), [], []
+    for token in range(5):
+        results.append(run(range(token, token + 1), states, None, None))
+        history.append(states[0].clone())
+    pool = torch.zeros(4, values, dtype=dtype)
+    verified = run(range(4), states, pool, torch.tensor([[-1, 1, 3]]).int())
+    assert torch.equal(torch.cat((states, pool[1:])), torch.stack(history[:4]))
+    drafted = run(range(4, 5), states, pool, torch.tensor([[3, 3, 1]]).int())
+    assert torch.equal(torch.cat((verified, drafted)), torch.cat(results))
+    assert torch.equal(states[0], history[0]) and torch.equal(pool[3], history[4])
+    for rows in ([-1, 3, 2], [4, 0, 1], [-1, -1, 1], [-1, 0, 3]):
+        with pytest.raises(ValueError, match="out of range"):
+            run(range(2), states, pool, torch.tensor([rows]).int())

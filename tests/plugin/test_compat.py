@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import runpy
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -137,6 +138,25 @@ def test_vllm_still_spawns_after_a_question_about_gpus():
 def test_vllm_still_refuses_speculation_to_standalone_runners():
     lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
     assert '"speculative decoding"' in inspect.getsource(inspect.unwrap(lacking))
+
+
+def test_vllm_still_wants_room_for_all_drafts_with_lora():
+    from vllm.config import lora
+
+    assert "decreasing num_speculative_tokens" in inspect.getsource(lora)
+
+
+def test_vllm_still_refuses_a_beam_search_with_allowed_tokens_beside_drafts():
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
+
+    patches.install(patches.ENGINE)
+    model = SimpleNamespace(is_diffusion=False)
+    config, params = SimpleNamespace(speculative_config=True, model_config=model), SamplingParams()
+    beams = BeamSearchParams(2, 4, allowed_token_ids=[5, 6])
+    with pytest.raises(ValueError, match="speculative"):
+        inspect.unwrap(BeamSearchParams.configure_logprobs)(beams, params, config)
+    beams.configure_logprobs(params, config)
+    assert params.logprob_token_ids == [5, 6]
 
 
 def test_vllm_still_narrows_a_pooling_model_to_float16():

@@ -72,9 +72,9 @@ def test_auto_keeps_the_dtype_of_a_pooling_model(tmp_path, monkeypatch, dtype, v
         (
             {
                 "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
-                "enable_lora": True,
+                "pipeline_parallel_size": 2,
             },
-            "--speculative-config with LoRA",
+            "--speculative-config with pipeline parallelism",
         ),
         (
             {

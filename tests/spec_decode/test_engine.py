@@ -15,10 +15,11 @@ from vllm.sampling_params import StructuredOutputsParams
 from cpu_backend.errors import Refusal
 from cpu_backend.kernels import pages
 from cpu_backend.plugin.config.memory_plan import MemoryPlan
-from cpu_backend.plugin.spec_decode import costs
 from tests.engine.support import GPT2, SMOL, engine, errors, generate, reference_logprobs
 from tests.models import small
+from tests.spec_decode.support import OFF, counts, drafter_of
 
+pytestmark = pytest.mark.usefixtures("cheap_drafts")
 full = pytest.mark.full
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
 NGRAM["prompt_lookup_max"] = 3
@@ -27,32 +28,13 @@ SCHEMA = {"type": "array", "items": {"enum": ["red fox", "old dog"]}, "minItems"
 OPTIONS = [
     {},
     {"logprobs": 3},
-    {"stop": ["dog"], "prompt_logprobs": 1},
+    {"stop": ["dog"], "prompt_logprobs": 1, "logprobs": 1},
     {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "logprobs": 0},
     {"bad_words": ["old dog"], "min_tokens": 12},
     {"temperature": 0.7, "top_p": 0.9, "seed": 1},
     {"structured_outputs": StructuredOutputsParams(json=SCHEMA), "max_tokens": 60},
     {"max_tokens": 2},
 ]
-
-
-@pytest.fixture(autouse=True)
-def cheap_drafts(monkeypatch):
-    """Timings decide whether drafts are made, and no test may hang on those."""
-
-    def measure(graph, max_model_len):
-        real(graph, max_model_len)
-        is_target = graph.config.speculative_config is not None
-        return costs.Costs((1, 1000), (1, 2) if is_target else (0.001, 0.002))
-
-    real = costs.measure
-    monkeypatch.setattr(costs, "measure", measure)
-
-
-def counts(llm):
-    """The drafted and the accepted tokens, from vLLM's metrics."""
-    metrics = {metric.name: metric for metric in llm.get_metrics()}
-    return [metrics[f"vllm:spec_decode_num_{kind}_tokens"].value for kind in ("draft", "accepted")]
 
 
 def answers(llm):
@@ -62,9 +44,11 @@ def answers(llm):
 
 
 def test_no_option_changes_its_output():
-    with engine(SMOL) as llm:
+    with engine(SMOL, OFF) as llm:
+        assert drafter_of(llm) == "none"
         expected = answers(llm)
-    with engine(SMOL, speculative_config=NGRAM, disable_log_stats=False) as llm:
+    with engine(SMOL, disable_log_stats=False) as llm:
+        assert drafter_of(llm) == "each request's own text"
         actual = answers(llm)
         drafted, accepted = counts(llm)
     assert 20 < accepted < drafted
@@ -129,7 +113,7 @@ def draft_cache_is_budgeted(worker):
     mappings = {cache.untyped_storage() for cache in runner.kv_caches}
     # Less the room for alignment.
     own = sum(each.nbytes() - pages.huge_page_size() for each in mappings)
-    share = own / (own + runner.draft_model._cache.nbytes)
+    share = own / (own + runner.drafter._cache.nbytes)
     return share == pytest.approx(MemoryPlan.read(worker.vllm_config).target_share, rel=0.01)
 
 
@@ -160,6 +144,34 @@ def test_ngram_on_two_ranks(tmp_path):
         generations = generate(llm, small.PROMPTS, 100)
         assert counts(llm)[0] > 0
     assert errors(generations, reference_logprobs(model, generations)).max() < small.TOLERANCE
+
+
+@full
+def test_a_draft_model_on_two_ranks(tmp_path):
+    running, target = with_draft(tmp_path, tensor_parallel_size=2)
+    with running as llm:
+        assert small.errors_of(llm, target).max() < small.TOLERANCE
+        assert counts(llm)[1] > 0
+
+
+@pytest.mark.usefixtures("copies_small_models")
+def test_the_copy_is_stored_and_outlasts_a_sleep(tmp_path, monkeypatch):
+    model = small.small_model(tmp_path, "qwen3")
+    options = {**small.OPTIONS, "disable_log_stats": False}
+    with engine(model, **options) as llm:
+        first = generate(llm, small.PROMPTS[1:2], 24), counts(llm)
+    with monkeypatch.context() as patched:
+        patched.delattr("cpu_backend.plugin.artifacts.weights.requantize")
+        patched.delattr("cpu_backend.replay.record")
+        with engine(model, **options) as llm:
+            assert (generate(llm, small.PROMPTS[1:2], 24), counts(llm)) == first
+            patched.undo()
+            for level in (1, 2):
+                llm.sleep(level)
+                llm.wake_up()
+                before = counts(llm)[1]
+                assert generate(llm, small.PROMPTS[1:2], 24) == first[0]
+                assert counts(llm)[1] - before == first[1][1] > 8
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tmp_path):

@@ -16,7 +16,7 @@ from vllm.model_executor.parameter import BasevLLMParameter
 
 from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels.formats import Segment, parse_layout
-from cpu_backend.kernels.linear import PackedWeight
+from cpu_backend.kernels.linear import PackedWeight, requantize
 from cpu_backend.plugin.artifacts import keys
 from cpu_backend.plugin.artifacts.client import Contents, StoreClient
 from cpu_backend.plugin.artifacts.matrices import Matrices, view
@@ -108,6 +108,23 @@ class WeightArtifacts:
         for name, tensor in state.items():
             if not hasattr(tensor, "to_be_packed"):
                 self._unpacked[_label(name, tensor)] = _bytes(tensor).clone().numpy()
+
+    def quantized_copy(self, originals: list[PackedWeight], bits: int) -> "WeightArtifacts":
+        """Of some of these weights, from the store or else into it. Its matrices are in order."""
+        copy = WeightArtifacts(self.config, self.client)
+        holder = torch.nn.ParameterList(torch.empty(1).expand(each.shape) for each in originals)
+        if self.key:
+            copy.key = {**self.key, "quantization": f"{bits}-bit drafter"}
+            copy._checkpoint, copy._lease = self._checkpoint, self.client.load(copy.key)
+        for weight, original in zip(holder.requires_grad_(False), originals, strict=True):
+            weight.to_be_packed = True
+            if copy._lease is None:
+                weight.packed = requantize(original, bits)
+        if copy._lease:
+            labels = {label.split()[0]: label for label in copy._lease.names}
+            _restore(holder.state_dict(keep_vars=True), labels, copy._lease.names)
+        copy.keep(holder)
+        return copy
 
     def _save(self, key: Key) -> None:
         try:

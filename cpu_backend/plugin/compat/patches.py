@@ -67,6 +67,18 @@ ENGINE = (
         "from its standalone one, and asks no platform.",
     ),
     Patch(
+        "vllm.config:LoRAConfig.verify_with_speculative_config",
+        instead(lambda *_: None),
+        "With LoRA, vLLM wants a step to hold the most drafts of every request at once, for the "
+        "sake of buffers that we do not have.",
+    ),
+    Patch(
+        "vllm.sampling_params:BeamSearchParams.configure_logprobs",
+        around(requests.allow_beams_beside_drafts),
+        "vLLM refuses a beam search with allowed_token_ids if anything drafts, for a limit of its "
+        "own sampler.",
+    ),
+    Patch(
         "vllm.config:VllmConfig.try_verify_and_update_config",
         around(engine.keep_attention_backend),
         "Some models' hooks choose a GPU's attention backend, before the platform's hooks can "

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import TYPE_CHECKING
 
 from cpu_backend.plugin.compat.patching import Original
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.inputs import SingletonInput
+    from vllm.sampling_params import BeamSearchParams, SamplingParams
     from vllm.v1.engine.input_processor import InputProcessor
 
 
@@ -34,3 +37,11 @@ def check_prompt(
             ids[first : last + 1] = [0] * (last + 1 - first)
     if (largest := max(ids, default=-1)) >= processor.model_config.get_vocab_size() > 0:
         raise VLLMValidationError(f"Token id {largest} is out of vocabulary")
+
+
+def allow_beams_beside_drafts(
+    configure: Original, beams: BeamSearchParams, params: SamplingParams, config: VllmConfig
+) -> None:
+    without_drafts = copy.copy(config)
+    without_drafts.speculative_config = None
+    configure(beams, params, without_drafts)

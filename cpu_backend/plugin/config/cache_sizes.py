@@ -1,20 +1,24 @@
 """The sizes of the KV cache, from the layers' own specs and vLLM's grouping of them."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import kv_cache_planning
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
 
+from cpu_backend.errors import Refusal
 from cpu_backend.plugin.layers.attention import PagedBackend
+from cpu_backend.plugin.layers.mla import MLABackend
 
 
 @dataclass(frozen=True)
 class CacheSizes:
-    """Of one rank, with a draft model's part."""
+    """Of one rank, with a drafter's part."""
 
     request: int = 0
     least: int = 0
@@ -38,7 +42,9 @@ def of(config: VllmConfig, stages: list[Collection[str]], draft: VllmConfig | No
         kv_cache_planning._pool_bytes_per_block(config, [g.for_layers(set(names)) for g in groups])
         for names in by_stage
     )
-    block = own + _token_bytes(draft) * max(group.block_size for group in groups)
+    context = config.compilation_config.static_forward_context
+    attending = [g for g in groups if not isinstance(context[g.layer_names[0]], MambaBase)]
+    block = own + _token_bytes(draft) * max((group.block_size for group in attending), default=0)
 
     def blocks() -> int:
         return sum(group.max_allocated_blocks_per_request(config) for group in groups)
@@ -52,10 +58,38 @@ def of(config: VllmConfig, stages: list[Collection[str]], draft: VllmConfig | No
     return CacheSizes(request * block, (blocks() + 1) * block, most * block, own / block)
 
 
+def draft_cache_shapes(draft: VllmConfig, block_size: int) -> dict[str, tuple[int, ...]]:
+    """Of one block, for each layer of a drafter."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, layer in draft.compilation_config.static_forward_context.items():
+        if not hasattr(layer, "kv_cache"):
+            continue
+        backend = getattr(layer, "attn_backend", None)
+        if backend is MLABackend:
+            shapes[name] = (block_size, layer.head_size)
+        elif backend is PagedBackend:
+            shapes[name] = (layer.num_kv_heads, block_size, layer.head_size + layer.head_size_v)
+        else:
+            raise Refusal(
+                f"{draft.model_config.model} cannot draft: that takes attention in every layer. "
+                "Name another model in --speculative-config, or use the method ngram."
+            )
+    return shapes
+
+
+def draft_state_bytes(config: VllmConfig) -> int:
+    """Of the states that recurrent layers keep after each draft."""
+    layers = config.compilation_config.static_forward_context.values()
+    return config.num_speculative_tokens * sum(
+        math.prod(shape) * dtype.itemsize
+        for layer in layers
+        if isinstance(layer, MambaBase)
+        for shape, dtype in zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    )
+
+
 def _token_bytes(draft: VllmConfig | None) -> int:
     if draft is None:
         return 0
-    layers = draft.compilation_config.static_forward_context.values()
-    attending = (each for each in layers if hasattr(each, "head_size_v"))
-    values = sum(each.num_kv_heads * (each.head_size + each.head_size_v) for each in attending)
+    values = sum(map(math.prod, draft_cache_shapes(draft, 1).values()))
     return values * draft.model_config.dtype.itemsize

@@ -7,7 +7,7 @@ from cpu_backend.host import settings
 from cpu_backend.kernels import native
 from cpu_backend.plugin import entry
 from cpu_backend.plugin.compat import patches
-from cpu_backend.plugin.config import plugin_config, resources, unsupported
+from cpu_backend.plugin.config import default_drafter, plugin_config, resources, unsupported
 from cpu_backend.plugin.config.rope_context import keep_to_one_table
 from cpu_backend.plugin.distributed import executors
 from cpu_backend.plugin.runner import inductor
@@ -27,6 +27,7 @@ def apply_defaults(config: VllmConfig) -> None:
     keep_to_one_table(config.model_config)
     _scale_queries_by_position(config.model_config)
     _keep_states_in_float32(config)
+    default_drafter.choose(config)
     inductor.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
     # plain PyTorch, unless the layers package has a kernel of ours for it.

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from cpu_backend.errors import Refusal, Unbuildable
@@ -14,10 +16,18 @@ from cpu_backend.host import cost_model
 from cpu_backend.host.kv_cache import Demand
 from cpu_backend.plugin import layers
 from cpu_backend.plugin.compat.cuda_stubs import cuda_stubs
-from cpu_backend.plugin.config import cache_sizes, media_sizes, meta_device, plugin_config
-from cpu_backend.plugin.config.draft import draft_config, has_draft_model
+from cpu_backend.plugin.config import cache_sizes, draft, media_sizes, meta_device, plugin_config
 from cpu_backend.plugin.config.rope_context import require_positions
-from cpu_backend.plugin.config.weight_sizes import WeightSizes, adapter_bytes, weight_sizes
+from cpu_backend.plugin.config.weight_sizes import (
+    WeightSizes,
+    adapter_bytes,
+    copy_bytes,
+    weight_sizes,
+)
+from cpu_backend.plugin.loader.draft_head import without_shared_tables
+
+# A model that reads less for a token agrees too seldom with its 4-bit copy.
+LEAST_COPIED_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,12 @@ class MemoryPlan:
     request_bytes: int
     """The KV cache that a request of full length holds."""
     target_share: float
-    """Of the KV cache's memory. The rest is a draft model's."""
+    """Of the KV cache's memory. The rest is a drafter's."""
     streamed_bytes: int
     """What all ranks together read for one token."""
     step_tokens: int
+    drafter_share: float
+    """What a drafter reads for one token, relative to the model. 0 if none has weights."""
 
     def write(self, config: VllmConfig) -> None:
         plugin_config.write(config, memory_plan=asdict(self))
@@ -80,22 +92,24 @@ def _survey(config: VllmConfig, threads: int, core_flops: float) -> MemoryPlan:
             cached_layers.append(context.keys() - earlier)
         sizes = [weight_sizes(model, config) for model in stages]
         limit_step(config, _step_tokens(config, sizes, threads, core_flops))
-        draft = draft_config(config) if has_draft_model(config) else None
-        extra = weight_sizes(_build(draft), draft) if draft else WeightSizes()
+        own = draft.draft_config(config) if draft.has_layers(config) else None
+        extra = _drafter_sizes(config, own, stages[0], sizes[0])
         with set_current_vllm_config(config):
-            cache = cache_sizes.of(config, cached_layers, draft)
+            cache = cache_sizes.of(config, cached_layers, own)
             media = media_sizes.of(stages[0], config)
             slots = max(adapter_bytes(model, config) for model in stages)
-    lora, tables = config.lora_config, max(each.tables for each in sizes) + extra.tables
-    step = max(_step_bytes(config, each) for each in sizes) + _step_bytes(draft, extra)
+    lora, tables = config.lora_config, max(each.tables for each in sizes)
+    step = max(_step_bytes(config, each) for each in sizes)
+    drafter = extra.held + extra.tables + _step_bytes(own, extra)
     demand = Demand(
-        weights=max(each.held for each in sizes) + extra.held,
+        weights=max(each.held for each in sizes),
         working=cost_model.FIXED_BYTES + tables + max(step, *(each.loading for each in sizes)),
         one_request=cache.least,
         all_requests=cache.most,
         # The adapters that are loaded are kept beside their copies in the slots.
         adapters=slots + math.ceil(slots * lora.max_cpu_loras / lora.max_loras) if lora else 0,
         media=media,
+        drafter=drafter + cache_sizes.draft_state_bytes(config),
     )
     return MemoryPlan(
         demand,
@@ -105,13 +119,15 @@ def _survey(config: VllmConfig, threads: int, core_flops: float) -> MemoryPlan:
         streamed_bytes=sum(each.streamed for each in sizes)
         * config.parallel_config.tensor_parallel_size,
         step_tokens=config.scheduler_config.max_num_batched_tokens,
+        drafter_share=extra.streamed / max(sizes[0].streamed, 1),
     )
 
 
 def _build(config: VllmConfig) -> torch.nn.Module:
     settings = config.model_config
     with set_default_torch_dtype(settings.dtype), meta_device.MetaTensors():
-        model = layers.build(lambda: initialize_model(config), settings)
+        create = partial(initialize_model, draft.for_constructor(config), model_config=settings)
+        model = layers.build(create, settings)
     for module in model.modules():
         require_positions(module, settings.max_model_len)
     if hasattr(model, "get_model_state_cls"):
@@ -125,6 +141,29 @@ def _build(config: VllmConfig) -> torch.nn.Module:
             "kernels for GPUs. Choose another model."
         )
     return model.eval()
+
+
+def _drafter_sizes(
+    config: VllmConfig, own: VllmConfig | None, target: torch.nn.Module, sizes: WeightSizes
+) -> WeightSizes:
+    if own is None:
+        if draft.kind(config) != "copy" or sizes.streamed < LEAST_COPIED_BYTES:
+            return WeightSizes()
+        held = copy_bytes(target, draft.COPY_BITS)
+        return WeightSizes(held=held, streamed=sizes.streamed * held // sizes.held)
+    model = _build(own)
+    if draft.kind(config) == "eagle3" and not supports_eagle3(target):
+        raise Refusal(
+            f"{config.model_config.architecture} does not give the hidden states that an EAGLE-3 "
+            "head reads. Choose another method in --speculative-config."
+        )
+    if draft.kind(config) != "draft_model":
+        with set_current_vllm_config(own), set_default_torch_dtype(own.model_config.dtype):
+            without_shared_tables(model, target, own)
+    extra = weight_sizes(model, own)
+    if draft.kind(config) == "mtp":
+        extra.streamed += sizes.head
+    return extra
 
 
 def _step_tokens(

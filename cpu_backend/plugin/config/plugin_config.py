@@ -21,6 +21,8 @@ class PluginConfig:
     """How far max_num_batched_tokens may be lowered. None if the user has chosen it."""
     memory_plan: dict[str, Any] | None = None
     """The fields of a MemoryPlan."""
+    default_drafter: bool = False
+    """Whether speculative_config is our choice, and not the user's."""
     overlap: bool = False
     """--enable-dbo, which vLLM would refuse if it still saw it."""
 

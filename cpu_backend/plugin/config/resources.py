@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import psutil
@@ -13,6 +14,7 @@ import torch
 from vllm.config import ParallelConfig, VllmConfig
 from vllm.logger import init_logger
 
+from cpu_backend.errors import Refusal
 from cpu_backend.host import binding, isa, kv_cache, openmp
 from cpu_backend.host import settings as names
 from cpu_backend.host.detect import read_machine
@@ -25,7 +27,13 @@ from cpu_backend.host.plan import Plan, RankPlan
 from cpu_backend.host.settings import Settings
 from cpu_backend.host.units import format_bytes
 from cpu_backend.kernels import native, team
-from cpu_backend.plugin.config import media_sizes, memory_plan, plugin_config
+from cpu_backend.plugin.config import (
+    default_drafter,
+    draft,
+    media_sizes,
+    memory_plan,
+    plugin_config,
+)
 from cpu_backend.plugin.config.memory_plan import MemoryPlan
 
 logger = init_logger(f"vllm.{__name__}")
@@ -66,7 +74,7 @@ def check(config: VllmConfig) -> None:
     if totals := [rank.memory.total for rank in places if rank.memory]:
         media_sizes.limit_processor_cache(config, min(totals))
     threads = min(len(rank.cpus) for rank in places) * parallel.tensor_parallel_size
-    needs = memory_plan.make(config, threads, variant().core_flops)
+    needs = _plan_with_drafter(config, threads, places, cache_request(config, settings))
     if needs.step_tokens < config.scheduler_config.max_num_batched_tokens:
         logger.info("max_num_batched_tokens is %d, so that a step stays short", needs.step_tokens)
         memory_plan.limit_step(config, needs.step_tokens)
@@ -74,6 +82,36 @@ def check(config: VllmConfig) -> None:
     if not parallel.use_ray and not _planned.get():  # Under Ray, each worker checks its machine.
         _fitting_plan(config, machine, settings, ranks)
         plugin_config.write(config, local_ranks=ranks)
+
+
+def _plan_with_drafter(
+    config: VllmConfig, threads: int, places: Sequence[RankPlan], request: CacheRequest
+) -> MemoryPlan:
+    """A drafter that the user did not ask for is kept only if it runs, and memory is to spare."""
+    make = partial(memory_plan.make, config, threads, variant().core_flops)
+    if not draft.is_default(config) or draft.kind(config) == "ngram":
+        return make()
+    try:
+        needs = make()
+    except Refusal as refusal:
+        if draft.kind(config) == "copy":
+            raise
+        reason = str(refusal).partition(" Choose another")[0]
+    else:
+        if not needs.drafter_share:
+            default_drafter.use_text_alone(config)
+            return needs
+        full_length = max(needs.demand.one_request, needs.request_bytes)
+        demand = replace(needs.demand, one_request=full_length)
+        if all(
+            each.memory and kv_cache.spares_drafter(each.memory, demand, request) for each in places
+        ):
+            return needs
+        reason = f"The rest would take {format_bytes(demand.drafter)}, which is not to spare."
+    default_drafter.use_text_alone(config)
+    needs = make()
+    logger.info("Only each request's own text drafts. %s", reason)
+    return needs
 
 
 def cache_request(config: VllmConfig, settings: Settings) -> CacheRequest:

@@ -6,7 +6,7 @@ from functools import cache
 from transformers import AutoTokenizer
 from vllm.config import ModelConfig, VllmConfig
 
-_METHODS = ("ngram", "ngram_gpu", "draft_model")
+_METHODS = ("ngram", "ngram_gpu", "draft_model", "mtp", "eagle3")
 _LACKED = (
     "attention_backend",
     "enable_adaptive_verification",
@@ -26,21 +26,24 @@ def problems(config: VllmConfig) -> Iterator[str]:
     if speculation.method not in _METHODS:
         yield (
             f"cpu-backend does not support the speculative method {speculation.method}. Use ngram, "
-            "or name a small model with the same vocabulary."
+            "mtp or eagle3, or name a small model with the same vocabulary."
         )
     options = [name for name in _LACKED if getattr(speculation, name, None)]
     if speculation.rejection_sample_method != "standard":
         options.append("rejection_sample_method")
     for name in options:
         yield f"cpu-backend does not support {name}. Remove it from --speculative-config."
+    if speculation.method in _METHODS[2:] and config.model_config.is_attention_free:
+        yield (
+            f"{config.model_config.model} has no attention, beside whose cache a drafter could "
+            "keep its own. Use the method ngram."
+        )
     if speculation.method == "draft_model":
         yield from _draft_problems(config, speculation.draft_model_config)
 
 
 def _draft_problems(config: VllmConfig, draft: ModelConfig) -> Iterator[str]:
     target = config.model_config
-    if config.parallel_config.tensor_parallel_size > 1:
-        yield "cpu-backend runs a draft model on one rank only. Use the method ngram, or one rank."
     if draft.is_hybrid or draft.is_attention_free or draft.use_mla or draft.is_multimodal_model:
         yield (
             f"{draft.model} cannot draft: that takes a text model with ordinary attention. Name "

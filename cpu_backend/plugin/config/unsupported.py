@@ -104,6 +104,22 @@ def _feature_problems(config: VllmConfig) -> Iterator[str]:
             yield f"cpu-backend does not support {feature} yet. Remove {option}."
 
 
+def drafting_obstacles(config: VllmConfig) -> list[str]:
+    model, parallel = config.model_config, config.parallel_config
+    obstacles = [
+        (model.runner_type != "generate", "a pooling model"),
+        (model.is_encoder_decoder, "an encoder-decoder model"),
+        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
+        (parallel.distributed_executor_backend == "external_launcher", "external_launcher"),
+        (parallel.use_ubatching, "--enable-dbo"),
+        (config.kv_transfer_config, "KV transfer"),
+        (inductor.wanted(config), "the inductor backend"),
+        (model.return_sampling_mask, "--return-sampling-mask"),
+        (config.scheduler_config.max_num_batched_tokens < 2, "steps of one token"),
+    ]
+    return [name for present, name in obstacles if present]
+
+
 def _combination_problems(config: VllmConfig) -> Iterator[str]:
     model, parallel, lora = config.model_config, config.parallel_config, config.lora_config
     experts, latent = (model.is_moe, "experts"), (model.use_mla, "latent attention")
@@ -126,17 +142,7 @@ def _combination_problems(config: VllmConfig) -> Iterator[str]:
         (config.kv_transfer_config, "KV transfer"),
         (inductor.wanted(config), "the inductor backend"),
     ]
-    speculation = [
-        *own_inputs[1:],
-        states,
-        (model.is_encoder_decoder, "an encoder-decoder model"),
-        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
-        (parallel.distributed_executor_backend == "external_launcher", "external_launcher"),
-        (parallel.use_ubatching, "--enable-dbo"),
-        (config.kv_transfer_config, "KV transfer"),
-        (inductor.wanted(config), "the inductor backend"),
-        (model.return_sampling_mask, "--return-sampling-mask"),
-    ]
+    speculation = [(True, name) for name in drafting_obstacles(config)]
     for option, requested, obstacles in (
         ("--speculative-config", config.speculative_config, speculation),
         ("--enable-prompt-embeds", model.enable_prompt_embeds, [encoders]),

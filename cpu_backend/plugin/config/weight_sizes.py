@@ -5,12 +5,18 @@ from dataclasses import dataclass
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from cpu_backend.kernels.linear import packed_bytes
 from cpu_backend.plugin.config.meta_device import MetaTensors
-from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
+from cpu_backend.plugin.loader.matrices import (
+    Matrix,
+    Role,
+    copied_matrices,
+    matrices_of,
+    output_heads,
+    tower_prefixes,
+)
 from cpu_backend.plugin.quantization import methods
 from cpu_backend.plugin.quantization.scheme import EXPORTED, Scheme
 
@@ -28,6 +34,8 @@ class WeightSizes:
     """What is held unpacked at once while the model loads."""
     streamed: int = 0
     """Bytes that one token reads."""
+    head: int = 0
+    """The output head's part of those."""
     multiply_adds: int = 0
     """For one token, without the output head."""
     widest: int = 0
@@ -39,9 +47,9 @@ def weight_sizes(model: torch.nn.Module, config: VllmConfig) -> WeightSizes:
     every = list(matrices_of(model, methods.weight_bits(settings.quantization)))
     matrices = list({id(each.weight): each for each in reversed(every)}.values())
     tables = [each for each in matrices if each.role is Role.TABLE]
-    heads = [each for each in every if isinstance(each.layer, ParallelLMHead)] or tables[-1:]
-    generates = settings.runner_type == "generate"
-    towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    heads = output_heads(every)
+    generates = settings.runner_type != "pooling"
+    towers = tower_prefixes(model)
     quantized = _quantized_share(settings, matrices, model, config.parallel_config.world_size)
     for matrix in matrices:
         size = _packed_bytes(matrix, settings, quantized)
@@ -49,6 +57,7 @@ def weight_sizes(model: torch.nn.Module, config: VllmConfig) -> WeightSizes:
         # vLLM loads a head that a checkpoint holds though it is tied, and then drops it.
         if not (is_head and settings.word_embeddings_untied_by_checkpoint and len(tables) > 1):
             sizes.held += size
+        sizes.head += size * is_head
         sizes.streamed += size * is_head
         if matrix.role is not Role.TABLE and not matrix.name.startswith(towers):
             *stacked, outputs, inputs = matrix.weight.shape
@@ -66,6 +75,11 @@ def weight_sizes(model: torch.nn.Module, config: VllmConfig) -> WeightSizes:
         sum(each.weight.nbytes for each in unpacked) - sum(others) + 2 * max(others, default=0)
     )
     return sizes
+
+
+def copy_bytes(model: torch.nn.Module, bits: int) -> int:
+    shapes = (each.weight.shape for each in copied_matrices(model))
+    return sum(math.prod(s[:-2]) * packed_bytes(s[-2], s[-1], torch.bfloat16, bits) for s in shapes)
 
 
 def _packed_bytes(matrix: Matrix, settings: ModelConfig, quantized: float) -> int:

@@ -45,6 +45,8 @@ class PagedMetadata:
     block_size: int
     ahead: torch.Tensor | None = None
     """How many later tokens each one sees, where those of an image see each other."""
+    draft_rows: torch.Tensor | None = None
+    """Where a recurrent layer keeps the states after drafts."""
 
     @property
     def paging(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

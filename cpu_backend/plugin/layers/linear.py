@@ -23,6 +23,11 @@ def packed_weight(layer: LinearBase | VocabParallelEmbedding) -> linear.PackedWe
     return layer.weight.packed
 
 
+def _table(layer: VocabParallelEmbedding) -> linear.PackedWeight:
+    """While a drafter's copy stands in for a tied head, rows still come from the original."""
+    return getattr(layer.weight, "original", layer.weight.packed)
+
+
 class PackedLinearMethod(UnquantizedLinearMethod):
     def __init__(self, pack: Callable[[], None]) -> None:
         super().__init__()
@@ -66,7 +71,7 @@ class PackedEmbeddingMethod(UnquantizedEmbeddingMethod):
         return linear.linear(x, packed_weight(layer), bias, out_dtype=torch.float32)
 
     def embedding(self, layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
-        return linear.embedding(input_, packed_weight(layer), layer.weight.dtype)
+        return linear.embedding(input_, _table(layer), layer.weight.dtype)
 
 
 def bind(module: VocabParallelEmbedding) -> None:
@@ -87,12 +92,12 @@ def _bind_tied_table(module: VocabParallelEmbedding) -> None:
             "cannot pack. Choose another model."
         )
     dtype = module.weight.dtype
-    replace_forward(module, lambda ids: linear.embedding(ids, packed_weight(module), dtype))
+    replace_forward(module, lambda ids: linear.embedding(ids, _table(module), dtype))
 
 
 def _look_up_shard(layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
     first = layer.shard_indices.org_vocab_start_index
-    rows = linear.embedding(input_, packed_weight(layer), layer.weight.dtype, first)
+    rows = linear.embedding(input_, _table(layer), layer.weight.dtype, first)
     return (
         tensor_model_parallel_all_reduce(rows) if getattr(layer, "reduce_results", True) else rows
     )

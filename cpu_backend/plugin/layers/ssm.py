@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 from transformers import PreTrainedConfig
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -76,6 +77,8 @@ def adapt(module: torch.nn.Module, config: PreTrainedConfig) -> None:
     module.get_attn_backend = lambda: SSMBackend
     # States are kept only at the end of a step, so the scheduler ends steps where blocks do.
     module.get_cache_checkpoint_alignment = lambda: None
+    module.num_spec = 0
+    module.get_kv_cache_config = partial(_without_drafts, module.get_kv_cache_config)
     if getattr(config, _NEGATIVE_EIGENVALUES, False):
         module.beta_scale = 2.0
     # vLLM passes over these limits. Only Zamba2 has its lower one under another name.
@@ -95,12 +98,43 @@ def _binder(module: MambaBase) -> Callable[[MambaBase], None] | None:
     return _BINDERS[kind.__name__] if kind and type(module).forward is kind.forward else None
 
 
-def state_of(
-    layer: MambaBase, number: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int]:
+class State(NamedTuple):
+    """The last arguments of each kernel with a state."""
+
+    states: torch.Tensor
+    block_table: torch.Tensor
+    query_starts: torch.Tensor
+    seq_lens: torch.Tensor
+    block_size: int
+    draft_states: torch.Tensor | None
+    draft_rows: torch.Tensor | None
+
+
+def state_of(layer: MambaBase, number: int) -> State:
     """One of the layer's states, and where the batch's requests are in it."""
     step = get_forward_context().attn_metadata[layer.prefix]
-    return layer.kv_cache[number].flatten(1), *step.paging, step.block_size
+    states = layer.kv_cache[number].flatten(1)
+    drafts = None if step.draft_rows is None else layer.draft_states[number]
+    paging: tuple[torch.Tensor, torch.Tensor, torch.Tensor] = step.paging
+    return State(states, *paging, step.block_size, drafts, step.draft_rows)
+
+
+@contextmanager
+def drafts_hidden(config: VllmConfig) -> Iterator[None]:
+    """For drafts, vLLM would widen each state and reserve copies of it for each request.
+
+    Ours lie apart from the cache. Wider states would also change the block size, and so the bits.
+    """
+    speculation, config.speculative_config = config.speculative_config, None
+    try:
+        yield
+    finally:
+        config.speculative_config = speculation
+
+
+def _without_drafts(cache_config_of: Callable[[VllmConfig], object], config: VllmConfig) -> object:
+    with drafts_hidden(config):
+        return cache_config_of(config)
 
 
 def _bind_mamba2(layer: MambaBase) -> None:

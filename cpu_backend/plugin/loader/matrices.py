@@ -7,7 +7,10 @@ from typing import NamedTuple
 import torch
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.model_executor.parameter import BasevLLMParameter
 
@@ -59,3 +62,20 @@ def matrices_of(model: torch.nn.Module, bits: int | None) -> Iterator[Matrix]:
             yield Matrix(
                 name, layer, layer.weight, Role.TABLE, bits and max(bits, _MIN_VOCABULARY_BITS)
             )
+
+
+def tower_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
+    return tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+
+
+def output_heads(matrices: list[Matrix]) -> list[Matrix]:
+    """A model with tied weights may have none, and multiply by its embedding instead."""
+    tables = [each for each in matrices if each.role is Role.TABLE]
+    return [each for each in tables if isinstance(each.layer, ParallelLMHead)] or tables[:1]
+
+
+def copied_matrices(model: torch.nn.Module) -> list[Matrix]:
+    """Those that a quantized copy of the model needs in order to draft."""
+    every, towers = list(matrices_of(model, None)), tower_prefixes(model)
+    layers = [m for m in every if m.role is Role.LAYER and not m.name.startswith(towers)]
+    return list({id(each.weight): each for each in (*layers, *output_heads(every))}.values())

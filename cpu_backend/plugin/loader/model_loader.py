@@ -18,6 +18,7 @@ from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.loader import projector, token_head
 from cpu_backend.plugin.loader.accounting import Ledger
 from cpu_backend.plugin.loader.checkpoint import CheckpointLoader
+from cpu_backend.plugin.loader.matrices import copied_matrices
 from cpu_backend.plugin.loader.packing import Packed, Packer, require_finite
 from cpu_backend.plugin.loader.shards.loading import ShardLoader
 from cpu_backend.plugin.quantization import methods
@@ -33,7 +34,7 @@ class PackingLoader(BaseModelLoader):
     """register() mixes this into the loader that reads the files of a --load-format."""
 
     reader: ClassVar[type[BaseModelLoader]]
-    client: ClassVar[StoreClient]
+    client: StoreClient
     on_packed: Packed | None = None
 
     def load_model(
@@ -62,11 +63,17 @@ class PackingLoader(BaseModelLoader):
         """Build the model, and refuse what cannot run before any weight is read."""
         create = partial(super().create_model, vllm_config, model_config, prefix)
         model = layers.build(create, model_config)
+        self.adapt(model)
         token_head.token_ids(model_config)  # Refuses a token that the tokenizer lacks.
         projector.require_readable(model_config)
+        for matrix in copied_matrices(model):  # Packing hides their roles.
+            matrix.weight.is_copied = True
         self._packer.adopt(model)
         self._ledger = Ledger(model, model_config, methods.checkpoint_scheme(model_config))
         return model
+
+    def adapt(self, model: torch.nn.Module) -> None:
+        """May change a model that was just built, before its weights are counted."""
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
         read = partial(super().load_weights, model, model_config)

@@ -34,6 +34,18 @@ def in_block(name: str) -> bool:
     return bool(_BLOCK.search(name))
 
 
+def mtp_layers(config: ModelConfig) -> int:
+    """How many layers for multi-token prediction its config.json names."""
+    return max(getattr(config.hf_text_config, key, 0) or 0 for key in _MTP_COUNTS)
+
+
+def predicts_further_tokens(name: str, config: ModelConfig) -> bool:
+    count, block = mtp_layers(config), _BLOCK.search(name)
+    if count and block and int(block[1]) - config.hf_text_config.num_hidden_layers in range(count):
+        return True
+    return bool(_OTHER_OUTPUTS.search(name))
+
+
 class Needless:
     """Judges the tensors that a model has not read, given the names of those that it has."""
 
@@ -44,24 +56,20 @@ class Needless:
     def __contains__(self, name: str) -> bool:
         return (
             is_derived(name)
-            or self._predicts_further_tokens(name)
+            or predicts_further_tokens(name, self._config)
             or self._is_idle_head(name)
             or self._is_idle_tower(name)
             or any(re.search(pattern, name) for pattern in self._ignored_by_transformers)
         )
 
-    def _predicts_further_tokens(self, name: str) -> bool:
-        text = self._config.hf_text_config
-        count = max(getattr(text, key, 0) or 0 for key in _MTP_COUNTS)
-        block = _BLOCK.search(name)
-        if count and block and int(block[1]) - text.num_hidden_layers in range(count):
-            return True
-        return bool(_OTHER_OUTPUTS.search(name))
-
     def is_needed_head(self, name: str) -> bool:
         """Whether it lies in the output head of a model that generates."""
         head = _OUTPUT_HEAD.search(name)
-        if self._config.runner_type == "pooling" or not head or self._predicts_further_tokens(name):
+        if (
+            self._config.runner_type == "pooling"
+            or not head
+            or predicts_further_tokens(name, self._config)
+        ):
             return False
         # A model may hold further decoders, as for speech, each with a head of its own.
         owner = name[: head.start()]

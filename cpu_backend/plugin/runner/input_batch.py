@@ -1,5 +1,6 @@
 """The requests of one step, laid out in the static buffers that the model reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,8 @@ class InputBatch:
         """What the pipeline rank before this one has computed."""
         self.needs_python = False
         """A feature sets this if the recording does not cover what the model must do now."""
+        self.is_drafting = False
+        """Whether this is a drafter's batch, and no step of the scheduler's."""
         self.errors: Errors = {}
         """The requests whose inputs could not be prepared in this step."""
 
@@ -106,40 +109,48 @@ class InputBatch:
     def fill(
         self, scheduled: SchedulerOutput, received: IntermediateTensors | None
     ) -> "InputBatch":
-        """Lay out the scheduled tokens of each request.
-
-        A request's drafts are the last of its tokens. The scheduler may pad them with -1.
-        """
-        counts, all_drafts = scheduled.num_scheduled_tokens, scheduled.scheduled_spec_decode_tokens
-        self.req_ids, self.req_indices, self.ready = list(counts), [], []
-        self.logits_indices, self.logits_rows, self.logits_lengths = [], [], []
-        start = 0
-        for row, (req_id, count) in enumerate(counts.items()):
+        """Lay out the scheduled tokens of each request. Its drafts are the last of them."""
+        self._clear()
+        self.received = received
+        for req_id, count in scheduled.num_scheduled_tokens.items():
             req_index = self.states.req_id_to_index[req_id]
             first = self._num_computed[req_index]
-            length, stop, source = first + count, start + count, req_index * self._width
-            drafts = all_drafts.get(req_id, ())
-            self._want_logits(row, stop - len(drafts) - 1, length - len(drafts))
-            for offset, token in enumerate(drafts, -len(drafts)):
-                self._tokens[source + length + offset] = max(token, 0)
-                if token >= 0:
-                    self._want_logits(row, stop + offset, length + offset + 1)
-            self._input_ids[start:stop] = self._tokens[source + first : source + length]
-            self._positions[start:stop] = self._all_positions[first:length]
-            self._seq_lens[row] = length
-            self._query_start_loc[row + 1] = stop
-            for group in self._groups:
-                group.place(row, req_index, range(first, length), start)
-            self.req_indices.append(req_index)
-            self.ready.append(length >= self._num_known[req_index])
-            start = stop
-        self.num_tokens, self.received, self.needs_python = start, received, False
+            drafts = scheduled.scheduled_spec_decode_tokens.get(req_id, ())
+            for position, token in enumerate(drafts, first + count - len(drafts)):
+                self.put_draft(req_index, position, token)
+            self._add_row(req_id, req_index, range(first, first + count), 1 + len(drafts))
         return self
 
-    def _want_logits(self, row: int, index: int, length: int) -> None:
-        self.logits_rows.append(row)
-        self.logits_indices.append(index)
-        self.logits_lengths.append(length)
+    def fill_for_drafter(self, lengths: Mapping[int, int]) -> None:
+        """Lay out one token for each req_index: the last of so many, drafts included."""
+        self._clear()
+        self.is_drafting = True
+        for req_index, length in lengths.items():
+            req_id = self.states.index_to_req_id[req_index]
+            self._add_row(req_id, req_index, range(length - 1, length), 1)
+
+    def _clear(self) -> None:
+        self.req_ids, self.req_indices, self.ready = [], [], []
+        self.logits_indices, self.logits_rows, self.logits_lengths = [], [], []
+        self.num_tokens, self.needs_python, self.is_drafting = 0, False, False
+
+    def _add_row(self, req_id: str, req_index: int, positions: range, num_logits: int) -> None:
+        row, start, source = len(self.req_ids), self.num_tokens, req_index * self._width
+        first, length = positions.start, positions.stop
+        self.num_tokens = stop = start + len(positions)
+        for behind in reversed(range(num_logits)):
+            self.logits_rows.append(row)
+            self.logits_indices.append(stop - behind - 1)
+            self.logits_lengths.append(length - behind)
+        self._input_ids[start:stop] = self._tokens[source + first : source + length]
+        self._positions[start:stop] = self._all_positions[first:length]
+        self._seq_lens[row] = length
+        self._query_start_loc[row + 1] = stop
+        for group in self._groups:
+            group.place(row, req_index, positions, start)
+        self.req_ids.append(req_id)
+        self.req_indices.append(req_index)
+        self.ready.append(length >= self._num_known[req_index])
 
     def span(self, row: int) -> tuple[int, range]:
         """Where a row's tokens start in the batch, and their positions in the request."""
@@ -156,6 +167,17 @@ class InputBatch:
 
     def token_at(self, req_index: int, position: int) -> int:
         return self._tokens[req_index * self._width + position]
+
+    def num_known(self, req_index: int) -> int:
+        return self._num_known[req_index]
+
+    def known_from(self, req_index: int, position: int) -> memoryview:
+        """As known_tokens()[position:], without NumPy."""
+        source = req_index * self._width
+        return self._tokens[source + position : source + self._num_known[req_index]]
+
+    def put_draft(self, req_index: int, position: int, token: int) -> None:
+        self._tokens[req_index * self._width + position] = token
 
     def append(self, req_index: int, token: int) -> None:
         """Add a sampled token to a request's output."""

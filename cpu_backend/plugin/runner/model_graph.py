@@ -1,4 +1,4 @@
-"""A model's computation over static buffers, for the target and the draft model alike."""
+"""A model's computation over static buffers, for the target and its drafters alike."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -57,6 +57,8 @@ class ModelGraph:
     hidden_states: torch.Tensor
     hidden_dtype: torch.dtype
     """What the model itself returns them in."""
+    more_states: torch.Tensor
+    """What a draft head reads, if the model returns anything beside its hidden states."""
 
     def __init__(
         self,
@@ -65,10 +67,12 @@ class ModelGraph:
         buffers: BatchBuffers,
         attn_metadata: LayerMetadata,
         has_head: bool,
+        max_tokens: int | None = None,
     ) -> None:
         self.model, self.config, self.buffers = model, config, buffers
         self.attn_metadata = attn_metadata
-        self.max_tokens, self.max_logits = len(buffers.input_ids), len(buffers.logits_indices)
+        self.max_tokens = max_tokens or len(buffers.input_ids)
+        self.max_logits = len(buffers.logits_indices)
         self.inputs: dict[str, Callable[[int], object]] = {
             "input_ids": lambda num_tokens: buffers.input_ids[:num_tokens],
             "positions": lambda num_tokens: buffers.positions[:num_tokens],
@@ -114,12 +118,21 @@ class ModelGraph:
             result = self.model(**self.arguments(num_tokens))
         if isinstance(result, IntermediateTensors):
             return dict(result.tensors)
-        if not hasattr(self, "hidden_states"):  # Only a first run shows their width.
-            shape = (self.max_tokens, *result.shape[1:])
-            self.hidden_states = torch.empty(shape, dtype=torch.float32)
-            self.hidden_dtype = result.dtype
-        self.hidden_states[:num_tokens].copy_(result)
+        if isinstance(result, tuple):
+            result, more = result
+            self._keep("more_states", more if isinstance(more, list) else [more])
+        self._keep("hidden_states", [result])
+        self.hidden_dtype = result.dtype
         return None
+
+    def _keep(self, name: str, parts: list[torch.Tensor]) -> None:
+        """Copy states side by side into a float32 buffer. Only a first run shows its width."""
+        *shape, width = parts[0].shape
+        if not hasattr(self, name):
+            size = (self.max_tokens, *shape[1:], len(parts) * width)
+            setattr(self, name, torch.empty(size, dtype=torch.float32))
+        for number, part in enumerate(parts):
+            getattr(self, name)[: len(part)].narrow(-1, number * width, width).copy_(part)
 
     def arguments(self, num_tokens: int) -> dict[str, object]:
         return {name: view(num_tokens) for name, view in self.inputs.items()}
@@ -138,7 +151,7 @@ class ModelGraph:
         for stage in self._stages.values():
             stage.run_eagerly(num_tokens)
 
-    def record(self, artifacts: GraphArtifacts | None) -> None:
+    def record(self, artifacts: GraphArtifacts | None, title: str = "Decode step") -> None:
         """Record the stages or find them in the store, and log what will run eagerly."""
         if artifacts is None:
             programs = self._record_stages()
@@ -156,7 +169,7 @@ class ModelGraph:
             self._stages[name].program = program
         self.is_replayed = programs.keys() == self._stages.keys()
         if programs:
-            logger.info("Decode step: %s", replay.summary(programs.values()))
+            logger.info("%s: %s", title, replay.summary(programs.values()))
 
     def _record_stages(self) -> Programs:
         programs: Programs = {}
@@ -178,10 +191,13 @@ class ModelGraph:
 
     def named_buffers(self) -> dict[str, torch.Tensor]:
         """What a recording reads and writes besides the model, by names that outlast a process."""
-        named: dict[str, object] = {"hidden_states": getattr(self, "hidden_states", None)}
+        named: dict[str, object] = {
+            name: getattr(self, name, None) for name in ("hidden_states", "more_states")
+        }
         named |= {f"input {name}": view for name, view in self.arguments(self.max_tokens).items()}
         for layer, metadata in self.attn_metadata.items():
             named |= {f"{layer} seq_lens": metadata.seq_lens, f"{layer} ahead": metadata.ahead}
+            named[f"{layer} draft_rows"] = metadata.draft_rows
         named |= {f"segment {kind}": each.memory for kind, each in communicator.segments().items()}
         tensors = {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}
         return self.buffers.named() | tensors

@@ -18,6 +18,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from cpu_backend.kernels import team
 from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
+from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.config import plugin_config
 from cpu_backend.plugin.distributed import shm
 from cpu_backend.plugin.runner import features, inductor
@@ -30,23 +31,26 @@ from cpu_backend.plugin.runner.model_graph import ModelGraph
 from cpu_backend.plugin.runner.ubatch import Scope, UBatchGraph
 from cpu_backend.plugin.sample.prompt_logprobs import PromptLogprobsWorker
 from cpu_backend.plugin.sample.sampler import Sampler
-from cpu_backend.plugin.spec_decode.draft_model import DraftModel
+from cpu_backend.plugin.spec_decode import drafting
+from cpu_backend.plugin.spec_decode.drafter import Drafter, Target
 from cpu_backend.plugin.spec_decode.proposer import Proposer
 
 # The head takes at least so many tokens at once, which keeps it compute-bound on prompt logprobs
 # and covers the drafts that pay on all but the widest matrix units.
 _LEAST_HEAD_ROWS = 64
+_NOTHING_SCHEDULED = SchedulerOutput.make_empty()
 
 
 class CPUModelRunner(StandaloneCPUModelRunner):
     """vLLM's base class keeps the request tables and the KV cache. Its own step is never called."""
 
-    draft_model: DraftModel | None = None
+    drafter: Drafter | None = None
     cache_pages: CachePages | None = None
     _proposer: Proposer | None = None
     _scheduled: SchedulerOutput | None = None
     """Set from a successful execute_model() until sample_tokens()."""
     _sampled: list[list[int]] | None = None
+    _step_began = _step_seconds = 0.0
 
     def execute_model(
         self, scheduled: SchedulerOutput, received: IntermediateTensors | None = None
@@ -54,6 +58,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self._update_states(scheduled)
         if not scheduled.total_num_scheduled_tokens:
             return self.kv_connector.no_forward(scheduled)
+        self._step_began = perf_counter()
         batch = self.input_batch.fill(scheduled, received)
         for feature in self.features:
             feature.before_forward(batch, scheduled)
@@ -74,6 +79,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             feature.after_sample(batch, scheduled, output)
         if batch.errors:
             output.fail(batch.errors)
+        self._step_seconds = perf_counter() - self._step_began
         return output
 
     def pool(self) -> StepOutput | None:
@@ -84,7 +90,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         sampled, self._sampled, started = self._sampled, None, perf_counter()
         if self._proposer is None or sampled is None:
             return None
-        drafts = self._proposer.propose(sampled)
+        drafts = self._proposer.propose(sampled, self._step_seconds)
         self._seconds["drafting"] += perf_counter() - started
         return drafts
 
@@ -114,6 +120,15 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         for feature in self.features:
             feature.before_head(indices)
         return self.graph.head(indices)
+
+    def _run_for_drafter(self, graph: ModelGraph) -> torch.Tensor:
+        batch = self.input_batch
+        for feature in self.features:
+            feature.before_forward(batch, _NOTHING_SCHEDULED)
+        graph.backbone(batch.num_tokens)
+        for feature in self.features:
+            feature.before_head(batch.logits_indices)
+        return graph.head(batch.logits_indices)
 
     def _sample(
         self, logits: torch.Tensor, grammar: GrammarOutput | None, output: StepOutput
@@ -188,6 +203,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             yield features.MRoPE(graph, state, batch)
         if features.TokenTypes.is_needed(graph, state):
             yield features.TokenTypes(graph, state)
+        if self.vllm_config.speculative_config and self.kv_cache_config.has_mamba_layers:
+            yield features.DraftStates(graph, self.kv_cache_config)
         if self.pp_handler is not None:
             yield features.Pipeline(graph, self.pp_handler, self.intermediate_tensors)
         if self.pooling_runner is not None:
@@ -198,25 +215,38 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             yield features.KVTransfer(graph, self.kv_connector)
 
     @torch.inference_mode()
-    def warm_up(self, artifacts: GraphArtifacts | None) -> None:
+    def warm_up(self, weights: WeightArtifacts) -> None:
         """Try each part of the step, so that what cannot run fails now, and record the graph."""
         config = self.vllm_config
+        drafting.prepare_target(self.model, config)
         self.graph.warm_up()
         for feature in self.features:
             feature.warm_up()
         if not self.model_config.enforce_eager and not inductor.wanted(config):
-            self.graph.record(artifacts)
-        if config.speculative_config:
-            if self.draft_model is not None:
-                self.draft_model.warm_up(
-                    self.input_batch, self.sampler, self.block_tables, self.kv_cache_config
-                )
-            self._proposer = Proposer(self.graph, self.input_batch, self.sampler, self.draft_model)
+            self.graph.record(GraphArtifacts.beside(weights))
+
+    @torch.inference_mode()
+    def start_drafting(self, weights: WeightArtifacts) -> None:
+        if not drafting.is_exact_or_asked_for(self.graph):
+            return
+        cache = (self.block_tables, self.kv_cache_config)
+        target = Target(self.graph, weights, self.input_batch, *cache, self._run_for_drafter)
+        self.drafter = drafting.load_drafter(target)
+        rooms = (
+            each.room_after for each in self.features if isinstance(each, features.DraftStates)
+        )
+        self._proposer = Proposer(target, self.sampler, self.drafter, next(rooms, None))
+
+    def stop_drafting(self) -> None:
+        self._proposer = None
+
+    def drafter_report(self) -> dict[str, object]:
+        return drafting.report(self.vllm_config, self._proposer is not None, self.drafter)
 
     def forget_recording(self) -> None:
         """Steps run eagerly, and without drafts, until the next warm-up."""
         self.graph.forget_recording()
-        self._proposer = None
+        self.stop_drafting()
 
     def start_op_profile(self) -> None:
         self._seconds.clear()
@@ -230,5 +260,5 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         if hasattr(self, "graph"):  # These hold the weights and the KV cache.
             self.forget_recording()
             del self.graph
-        self.features, self.draft_model, self.cache_pages = [], None, None
+        self.features, self.drafter, self.cache_pages = [], None, None
         super().shutdown()

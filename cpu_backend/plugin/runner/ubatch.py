@@ -56,8 +56,8 @@ class UBatchGraph(ModelGraph):
             half.buffers.fill_dummy()
             half.hidden_states = torch.empty_like(self.hidden_states)
 
-    def record(self, artifacts: GraphArtifacts | None) -> None:
-        super().record(artifacts)
+    def record(self, artifacts: GraphArtifacts | None, title: str = "Decode step") -> None:
+        super().record(artifacts, title)
         if self.replays_backbone():
             max_tokens = max(-(-self.max_tokens // 2), replay.MIN_TOKENS)
             with ubatch.using():

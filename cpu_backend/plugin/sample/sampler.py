@@ -5,7 +5,9 @@ it is the very token drawn, so the output is what it would have been without dra
 """
 
 import itertools
+import math
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +23,13 @@ from cpu_backend.plugin.runner import failures
 from cpu_backend.plugin.runner.failures import StepOutput
 from cpu_backend.plugin.runner.input_batch import InputBatch
 from cpu_backend.plugin.sample.custom_processors import Custom, CustomProcessors
-from cpu_backend.plugin.sample.logits_processors import EndThinking, LogitsProcessor, processors_for
+from cpu_backend.plugin.sample.logits_processors import (
+    EndThinking,
+    Logits,
+    LogitsProcessor,
+    Tokens,
+    processors_for,
+)
 from cpu_backend.plugin.sample.logprobs import Report, report_logprobs
 
 
@@ -79,12 +87,26 @@ class Sampler:
         processors = extra.processors if extra else ()
         return not any(isinstance(each, EndThinking | Custom) for each in processors)
 
-    def draw_at(
-        self,
-        logits: torch.Tensor,
-        req_indices: list[int],
-        lengths: list[int],
-        write_back: bool = False,
+    def draw_drafts(
+        self, logits: torch.Tensor, lengths: Mapping[int, int]
+    ) -> dict[int, tuple[int, float]]:
+        """From a drafter's logits, a token and a confidence for each req_index at that length.
+
+        With the request's own options and random numbers, a draft agrees far more often.
+        """
+        for row, (req_index, length) in enumerate(lengths.items()):
+            if extra := self._extras[req_index]:
+                _process(extra, logits.numpy()[row], self._batch.first_tokens(req_index, length))
+        drawn = self._draw_at(logits, list(lengths), list(lengths.values()), write_back=False)
+        scores, _ = sampling.score_tokens(logits, torch.tensor(drawn, dtype=torch.int32)[:, None])
+        return {
+            req_index: (token, math.exp(score / 2))
+            for req_index, token, (score,) in zip(lengths, drawn, scores.tolist(), strict=True)
+            if token >= 0
+        }
+
+    def _draw_at(
+        self, logits: torch.Tensor, req_indices: list[int], lengths: list[int], write_back: bool
     ) -> list[int]:
         """The token that each request draws from these logits, after so many tokens."""
         for index, req_index in enumerate(req_indices):
@@ -127,7 +149,7 @@ class Sampler:
     def _draw_batch(self, logits: torch.Tensor, write_back: bool) -> list[int]:
         batch = self._batch
         req_indices = [batch.req_indices[row] for row in batch.logits_rows]
-        return self.draw_at(logits, req_indices, batch.logits_lengths, write_back)
+        return self._draw_at(logits, req_indices, batch.logits_lengths, write_back)
 
     def _accept(self, tokens: list[int], output: StepOutput) -> None:
         """Give each row its tokens, up to the first that differs from its draft."""
@@ -156,12 +178,9 @@ class Sampler:
         rows, lengths = batch.logits_rows, batch.logits_lengths
         raw = None if self._report_processed else values[list(reports)]
 
-        # An extreme penalty overflows before it is clipped.
-        with np.errstate(all="ignore"):
-            for index, extra in extras.items():
-                history = batch.first_tokens(batch.req_indices[rows[index]], lengths[index])
-                for process in extra.processors:
-                    process(values[index], history)
+        for index, extra in extras.items():
+            history = batch.first_tokens(batch.req_indices[rows[index]], lengths[index])
+            _process(extra, values[index], history)
         tokens = self._draw_batch(logits, self._report_support or self._report_processed)
         for index, extra in extras.items():
             if tokens[index] != sampling.NOT_FINITE:
@@ -171,6 +190,12 @@ class Sampler:
             reported = values[list(reports)] if raw is None else raw
             output.logprobs = report_logprobs(reported, reports, tokens, rows, self._normalize)
         return tokens
+
+
+def _process(extra: _Extras, logits: Logits, history: Tokens) -> None:
+    with np.errstate(all="ignore"):  # An extreme penalty overflows before it is clipped.
+        for process in extra.processors:
+            process(logits, history)
 
 
 def _count_nans(logits: torch.Tensor, batch: InputBatch) -> dict[str, int]:

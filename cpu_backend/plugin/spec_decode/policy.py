@@ -1,61 +1,71 @@
 """Decides how far to draft. A token is drafted while its chance is worth more than its time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from cpu_backend.plugin.spec_decode.costs import Costs
 
 Drafts = dict[int, list[int]]
 """The drafted tokens of each request, by its req_index."""
+Extend = Callable[[Drafts], Mapping[int, tuple[int, float]]]
+"""A step of a drafter: one more token and its confidence, for each request that has one."""
 
-# The decay of the moving average of acceptance, for each verified draft.
-_DECAY = 0.9
+HIGHEST_CHANCE = 0.97
+# The decay of the moving average of acceptance, for each draft that was checked.
+_DECAY = 0.95
 # Its decay in a step without drafts, which returns it to the prior, so that they are tried again.
 _IDLE_DECAY = 0.99
-_PRIOR_WEIGHT, _PRIOR_CHANCE, _HIGHEST_CHANCE = 0.5, 0.7, 0.97
-# A request may stop long before its limit, so catching up must pay within this many tokens.
-_HORIZON = 128
+_PRIOR_WEIGHT, _PRIOR_CHANCE = 2, 0.75
 
 
-class Drafter(Protocol):
-    def catch_up_seconds(self, req_index: int) -> float:
-        """What must be spent on this request before its first draft."""
+@dataclass(slots=True)
+class Guess:
+    """Tokens that may follow a request, each with its drafter's confidence, from 0 to 1."""
 
-    def step_seconds(self, requests: int) -> float: ...
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
 
-    def extend(self, drafts: Drafts) -> dict[int, tuple[int, float]]:
-        """One more token and its confidence, from 0 to 1, for each request that has one."""
+    def add(self, token: int, confidence: float) -> None:
+        self.tokens.append(token)
+        self.confidences.append(confidence)
 
 
-@dataclass
+@dataclass(slots=True)
 class AcceptanceStats:
-    """Moving averages of how one request's drafts have fared."""
+    """Moving averages of how one drafter's guesses for one request have fared."""
 
+    guess: Guess = field(default_factory=Guess)
+    """The latest."""
     tried: float = 0.0
     accepted: float = 0.0
     promised: float = 0.0
-    pending: list[float] = field(default_factory=list)
-    """The confidences of the drafts that are being verified."""
 
     @property
     def usual_chance(self) -> float:
         return (self.accepted + _PRIOR_WEIGHT * _PRIOR_CHANCE) / (self.tried + _PRIOR_WEIGHT)
 
-    def chance(self, confidence: float) -> float:
-        kept = (self.accepted + _PRIOR_WEIGHT) / (self.promised + _PRIOR_WEIGHT)
-        return min(confidence * kept, _HIGHEST_CHANCE)
+    def chances(self) -> list[float]:
+        """For each token of the guess, that it and all before it are right."""
+        kept = (self.accepted + _PRIOR_WEIGHT / 2) / (self.promised + _PRIOR_WEIGHT / 2)
+        chance, chances = 1.0, []
+        for confidence in self.guess.confidences:
+            chance *= min(confidence * kept, HIGHEST_CHANCE)
+            chances.append(chance)
+        return chances
 
-    def learn(self, accepted: int) -> None:
-        """Drafts after the first rejected one say nothing."""
-        if not self.pending:
+    def learn(self, sampled: Sequence[int]) -> None:
+        """A guess teaches even if it was not worth verifying, but not past its first mistake."""
+        if not self.guess.tokens:
             self._fade(_IDLE_DECAY)
-        for index, confidence in enumerate(self.pending[: accepted + 1]):
+            return
+        guess, self.guess = self.guess, Guess()
+        for token, confidence, real in zip(guess.tokens, guess.confidences, sampled, strict=False):
             self._fade(_DECAY)
             self.tried += 1
-            self.accepted += index < accepted
+            self.accepted += token == real
             self.promised += confidence
-        self.pending = []
+            if token != real:
+                break
 
     def _fade(self, share: float) -> None:
         self.tried *= share
@@ -63,47 +73,62 @@ class AcceptanceStats:
         self.promised *= share
 
 
-def propose(
-    drafter: Drafter,
+def best_speed_up(chance: float, costs: Costs, requests: int, most: int) -> float:
+    """What a drafter would gain for a batch whose drafts all have that chance."""
+    best = gain = 1.0
+    for depth in range(1, most + 1):
+        gain += chance**depth
+        speed_up = gain / (costs.of(depth * requests) + depth * costs.drafter_step)
+        if speed_up <= best:
+            break
+        best = speed_up
+    return best
+
+
+def run_drafter(
+    extend: Extend,
     costs: Costs,
     stats: Mapping[int, AcceptanceStats],
     room: Mapping[int, int],
-    tokens: int,
-    most: int,
-) -> Drafts:
-    """Up to `most` drafts for each request with `room`, in a step of `tokens` without them."""
-    drafts: Drafts = {req_index: [] for req_index in room}
-    gain, spent = float(tokens), 0.0
-
-    def repays(req_index: int) -> bool:
-        saving = stats[req_index].usual_chance / 2 * costs(tokens) / tokens
-        return drafter.catch_up_seconds(req_index) < saving * min(room[req_index], _HORIZON)
-
-    # The chance that all of a request's drafts so far are accepted.
-    chances = dict.fromkeys(filter(repays, room), 1.0)
-    for depth in range(most):
-        rate = gain / (costs(tokens) + spent)
-        price = costs.margin(tokens) * rate
+    requests: int,
+    budget: int,
+) -> int:
+    """Makes a guess in `stats` for each request with `room`, while it pays. Returns the steps."""
+    chances = dict.fromkeys(room, 1.0)
+    gain, cost, drafts, steps = float(requests), 1.0, 0, 0
+    while True:
+        rate = gain / cost
+        price = costs.margin(drafts) * rate
         profits = {
             req_index: profit
             for req_index, chance in chances.items()
-            if depth < room[req_index]
+            if steps < room[req_index]
             and (profit := chance * stats[req_index].usual_chance - price) > 0
         }
-        seconds = drafter.step_seconds(len(profits))
-        if sum(profits.values()) <= seconds * rate:
-            break
-        spent += seconds
-        earlier, chances = chances, {}
-        for req_index, (token, confidence) in drafter.extend(
-            {s: drafts[s] for s in profits}
-        ).items():
-            chance = earlier[req_index] * stats[req_index].chance(confidence)
-            if chance > costs.margin(tokens) * rate:
-                drafts[req_index].append(token)
-                stats[req_index].pending.append(confidence)
-                chances[req_index] = chance
-                tokens, gain = tokens + 1, gain + chance
-            elif seconds and not depth:  # The time is spent, and counts against the next try.
-                stats[req_index].pending.append(confidence)
+        chosen = sorted(profits, key=profits.__getitem__, reverse=True)[: budget - drafts]
+        if sum(map(profits.__getitem__, chosen)) <= costs.drafter_step * rate:
+            return steps
+        cost, steps, chances = cost + costs.drafter_step, steps + 1, {}
+        for req_index, draft in extend({each: stats[each].guess.tokens for each in chosen}).items():
+            stats[req_index].guess.add(*draft)
+            chances[req_index] = stats[req_index].chances()[-1]
+            gain, cost, drafts = gain + chances[req_index], cost + costs.margin(drafts), drafts + 1
+
+
+def choose(
+    stats: Mapping[int, AcceptanceStats], costs: Costs, requests: int, spent: float, budget: int
+) -> Drafts:
+    """The likeliest tokens of the guesses, as many as give the most tokens for their time."""
+    candidates = [(chance, key) for key, each in stats.items() for chance in each.chances()]
+    candidates.sort(reverse=True)
+    gain, cost = float(requests), 1 + spent
+    best, best_rate = 0, gain / cost
+    for count, (chance, _) in enumerate(candidates[:budget]):
+        gain, cost = gain + chance, cost + costs.margin(count)
+        if gain / cost > best_rate:
+            best, best_rate = count + 1, gain / cost
+    drafts: Drafts = {}
+    for _, req_index in candidates[:best]:
+        own = drafts.setdefault(req_index, [])
+        own.append(stats[req_index].guess.tokens[len(own)])
     return drafts

@@ -1,6 +1,7 @@
 """What some models and configurations add to the step. Each feature has a file of its own."""
 
 from cpu_backend.plugin.runner.features.built_metadata import BuiltMetadata
+from cpu_backend.plugin.runner.features.draft_states import DraftStates
 from cpu_backend.plugin.runner.features.encoder_decoder import EncoderDecoder
 from cpu_backend.plugin.runner.features.feature import Feature
 from cpu_backend.plugin.runner.features.kv_transfer import KVTransfer
@@ -15,6 +16,7 @@ from cpu_backend.plugin.runner.features.token_types import TokenTypes
 
 __all__ = [
     "BuiltMetadata",
+    "DraftStates",
     "EncoderDecoder",
     "Feature",
     "KVTransfer",
