@@ -1,5 +1,6 @@
 """What the tests of failing servers share."""
 
+import os
 import time
 
 import psutil
@@ -24,3 +25,16 @@ def assert_all_end(processes, deadline):
         assert time.monotonic() < deadline, f"Still running: {processes}"
         time.sleep(0.2)
     assert time.monotonic() < deadline
+
+
+def shared_files():
+    """Intel's OpenMP leaves one of its own whenever a process of another test is killed."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP")}
+
+
+def assert_no_file_stays(before):
+    """The other test process may be starting a server, whose files go once it is ready."""
+    new, deadline = shared_files() - before, time.monotonic() + 120
+    while new := new & shared_files():
+        assert time.monotonic() < deadline, f"Left in /dev/shm: {new}"
+        time.sleep(0.2)

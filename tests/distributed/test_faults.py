@@ -1,6 +1,5 @@
 """Ranks that die, stall, raise or lack shared memory."""
 
-import os
 import subprocess
 import sys
 import time
@@ -11,7 +10,12 @@ import psutil
 import pytest
 
 from cpu_backend.plugin.distributed import ubatch
-from tests.distributed.support import assert_all_end, endless_stream
+from tests.distributed.support import (
+    assert_all_end,
+    assert_no_file_stays,
+    endless_stream,
+    shared_files,
+)
 from tests.engine.servers import process, server
 from tests.engine.support import engine, generate
 from tests.models import small
@@ -21,7 +25,7 @@ TWO = {**small.OPTIONS, "tensor_parallel_size": 2}
 
 
 def test_idle_ranks_rest_and_a_killed_one_stops_the_server(worded_model):
-    files = set(os.listdir("/dev/shm"))
+    files = shared_files()
     with server(worded_model, "--tensor-parallel-size=2") as running, running.client() as client:
         head = psutil.Process(running.pid)
         processes = [head, *head.children(recursive=True)]
@@ -41,7 +45,7 @@ def test_idle_ranks_rest_and_a_killed_one_stops_the_server(worded_model):
             list(stream)
         assert_all_end(processes, deadline)
         assert running.process.wait() != 0
-    assert set(os.listdir("/dev/shm")) <= files
+    assert_no_file_stays(files)
 
 
 def stall_once(worker, seconds):

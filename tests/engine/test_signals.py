@@ -12,7 +12,12 @@ import openai
 import psutil
 import pytest
 
-from tests.distributed.support import assert_all_end, endless_stream
+from tests.distributed.support import (
+    assert_all_end,
+    assert_no_file_stays,
+    endless_stream,
+    shared_files,
+)
 from tests.engine.servers import process, server
 from tests.engine.support import SMOL
 
@@ -46,7 +51,7 @@ STAGES = {
 def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
     if ranks > len(os.sched_getaffinity(0)):
         pytest.skip("two ranks need two CPUs")
-    shared = set(os.listdir("/dev/shm"))
+    shared = shared_files()
     # A shell's background job, as the tests may be, inherits an ignored SIGINT.
     command = ["env", "--default-signal", Path(sys.executable).with_name("vllm"), "serve", SMOL]
     command += ["--host=127.0.0.1", "--port=0", "--max-model-len=512"]
@@ -66,7 +71,7 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
         # All servers of one model share vLLM's empty download lock, so it must stay.
         left = [path for path in Path(scratch).rglob("*") if path.suffix != ".lock"]
         assert [path for path in left if path.name.startswith("vllm") or not path.is_dir()] == []
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert_no_file_stays(shared)
     assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
 
 
