@@ -1,4 +1,4 @@
-"""How long `vllm serve` takes with an empty store and a warm one, and what two replicas share."""
+"""How long `vllm serve` takes with an empty store and a warm one, and what servers hold."""
 
 import sys
 import time
@@ -15,7 +15,10 @@ from benchmarks.server import Server, serve
 from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL, checkpoint, empty_store, run, verdict
 from cpu_backend.cli.bench_table import table
 
-MOST_IMPORTS = 3
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+IMPORT = "import vllm.entrypoints.launchers.api_server.entry"
+MOST_IMPORTS = 1.3
+MOST_EMBEDDER_BYTES = 1.1e9
 MOST_EXTRA_SECONDS = 5
 MOST_COPIES = 1.3
 
@@ -32,7 +35,7 @@ def weight_memory(pids: Iterable[int], store: Path) -> tuple[int, int]:
 
 def _import_seconds() -> float:
     began = time.monotonic()
-    run(sys.executable, "-c", "from vllm import LLM")
+    run(sys.executable, "-c", IMPORT)
     return time.monotonic() - began
 
 
@@ -56,6 +59,17 @@ def _starts(model: str, flags: Sequence[str], replicas: bool) -> dict[str, Any]:
     return result
 
 
+def _embedder_bytes() -> int:
+    """The proportional set size of a warm server's processes, after a request."""
+    with empty_store():
+        for _ in range(2):
+            with serve(EMBEDDER, []) as server:
+                server.post("/v1/embeddings", {"input": ["A text to embed."]})
+                first = psutil.Process(server.pid)
+                size = sum(p.memory_full_info().pss for p in (first, *first.children(True)))
+    return int(size)
+
+
 def measure(options: Namespace) -> dict[str, Any]:
     imports = [_import_seconds() for _ in range(3)]
     rows = [
@@ -66,7 +80,7 @@ def measure(options: Namespace) -> dict[str, Any]:
         }
         for name in options.formats
     ]
-    return {"import_seconds": imports, "rows": rows}
+    return {"import_seconds": imports, "rows": rows, "embedder_bytes": _embedder_bytes()}
 
 
 def _lines(row: dict[str, Any], importing: float) -> list[list[str]]:
@@ -99,6 +113,8 @@ def _lines(row: dict[str, Any], importing: float) -> list[list[str]]:
 
 def render(report: dict[str, Any]) -> str:
     importing = median(report["import_seconds"])
-    rows = [["", "from vllm import LLM", f"{importing:.1f} s", "", ""]]
+    rows = [["", "importing vLLM's server", f"{importing:.1f} s", "", ""]]
     rows += [line for row in report["rows"] for line in _lines(row, importing)]
+    held, most = report["embedder_bytes"], MOST_EMBEDDER_BYTES
+    rows.append(["", EMBEDDER, f"{held / 1e9:.2f} GB", f"<= {most / 1e9}", verdict(held <= most)])
     return table(["format", "", "measured", "target", ""], rows)

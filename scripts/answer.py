@@ -7,7 +7,8 @@ import time
 
 from cpu_backend.cli.bench import positive
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.benchmark import open_engine
+from cpu_backend.plugin.benchmark import engine_for
+from cpu_backend.plugin.command import read_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -16,14 +17,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/run.sh", description=__doc__, allow_abbrev=False)
     parser.add_argument("--prompt", default="Why is the sky blue? Answer in three sentences.")
     parser.add_argument("--max-tokens", type=positive, default=128)
-    options, flags = parser.parse_known_args()
+    options, words = parser.parse_known_args()
     if not options.prompt.strip():
         parser.error("the prompt is empty")
-    model = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_MODEL
-
-    print(f"==> Starting vLLM with {model}; the first start also downloads it", file=sys.stderr)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    with open_engine(model, flags) as engine:
+    flags = read_flags(words, DEFAULT_MODEL)
+
+    print(f"==> Starting {flags.model}; the first start also downloads it", file=sys.stderr)
+    with engine_for(flags) as engine:
         from vllm import SamplingParams
 
         llm, params = engine.llm, SamplingParams(temperature=0, max_tokens=options.max_tokens)

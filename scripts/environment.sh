@@ -30,26 +30,29 @@ forget_half_installed() {
   done
 }
 
-# provide NAME WHAT PIP_ARGUMENTS...: installs into $VENVS/NAME, unless that is already done.
+# provide NAME WHAT ARGUMENTS...: runs the Python of $VENVS/NAME with the arguments, which install
+# something there, unless that is already done.
 provide() (
-  local venv=$VENVS/$1 what=$2 wanted
+  local venv=$VENVS/$1 what=$2 wanted others
   shift 2
   cd "$ROOT" || exit
-  wanted=$({ echo "$ROOT" "$venv" "$@" && cat pyproject.toml setup.py requirements/*; } | sha256sum)
+  wanted=$({ echo "$ROOT" "$venv" && cat pyproject.toml setup.py requirements/*; } | sha256sum)
   mkdir -p "$venv"
   exec 9>"$venv.lock"
   flock --nonblock 9 || { say "Waiting for another install into $venv" && flock 9; }
-  if [[ -x $venv/bin/python && $(cat "$venv/installed" 2>/dev/null) == "$wanted" ]]; then
+  if [[ -x $venv/bin/python ]] && grep -qsxF "$wanted $*" "$venv/installed"; then
     exit 0
   fi
   say "Installing $what"
   say "It goes into $venv, once. If interrupted, run this again: it resumes."
+  # What else was installed from these requirements stays valid, once this has succeeded.
+  others=$(grep -sF "$wanted" "$venv/installed" || true)
   rm -f "$venv/installed"
   forget_half_installed "$venv"
   make_venv "$venv"
-  "$venv/bin/python" -m pip install "$@" 2>&1 | tee "$venv.log" | show_progress ||
+  "$venv/bin/python" "$@" 2>&1 | tee "$venv.log" | show_progress ||
     { tail -n 25 "$venv.log" >&2 && die "pip failed; its whole output is in $venv.log."; }
-  echo "$wanted" >"$venv/installed"
+  printf '%s\n' "$others" "$wanted $*" >"$venv/installed"
 )
 
 show_progress() {
@@ -61,11 +64,12 @@ show_progress() {
 # Runs csrc/build.py with these arguments, on the system's ninja or else on one from PyPI.
 # shellcheck disable=SC2120 # Only other scripts give it any.
 build_native() {
-  command -v ninja >/dev/null || provide ninja ninja ninja
+  command -v ninja >/dev/null || provide ninja ninja -m pip install ninja
   PATH=$PATH:$VENVS/ninja/bin "$PYTHON" "$ROOT/csrc/build.py" "$@"
 }
 
-# Activates an environment that holds vLLM and this checkout.
+# Activates an environment that holds vLLM and this checkout. Arguments go to install.py.
+# shellcheck disable=SC2120 # Only other scripts give it any.
 use_vllm() {
   local version
   check_python
@@ -73,8 +77,13 @@ use_vllm() {
   say "Building the native code, where it has changed"
   build_native >&2
   version=$(sed -n 's/^vllm==//p' "$ROOT/requirements/vllm.txt")
-  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: about 10 GB and 6 to 9 minutes" \
-    -r requirements/vllm.txt -r requirements/test.txt --editable .
+  provide "vllm-$version" "vLLM $version, PyTorch and cpu-backend: 6 GB or more, in about 5 minutes" \
+    scripts/install.py --editable "$@"
   export VIRTUAL_ENV=$VENVS/vllm-$version
   export PATH=$VIRTUAL_ENV/bin:$PATH
+}
+
+# The same, with what tests, linters and benchmarks need.
+use_test_packages() {
+  use_vllm --extra audio -r requirements/test.txt
 }

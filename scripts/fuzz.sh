@@ -7,7 +7,7 @@ source "$(dirname "$0")/environment.sh"
 seconds=${1:-60}
 [[ $seconds =~ ^[1-9][0-9]*$ ]] || die "usage: $0 [SECONDS]"
 check_python
-provide fuzz atheris atheris
+provide fuzz atheris -m pip install atheris
 cd "$ROOT"
 TMPDIR=$(mktemp -d)
 export TMPDIR

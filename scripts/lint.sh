@@ -5,8 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
 (($# == 0)) || die "$0 takes no arguments."
-use_vllm # mypy reads PyTorch's types from there.
-provide lint "the linters" -r requirements/lint.txt
+use_test_packages # mypy reads PyTorch's types from there.
+provide lint "the linters" -m pip install -r requirements/lint.txt
 cd "$ROOT"
 
 failed=()

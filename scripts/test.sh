@@ -14,7 +14,7 @@ for argument in "$@"; do
   esac
 done
 
-use_vllm
+use_test_packages
 cd "$ROOT"
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
 # Most of the time goes to Python on one core, so two files run at a time.

@@ -11,13 +11,18 @@ from typing import Any
 
 from cpu_backend.cli import doctor
 from cpu_backend.cli.bench_table import share, spread, table
-from cpu_backend.plugin import benchmark
+from cpu_backend.cli.server_flags import without_secrets
+from cpu_backend.plugin import benchmark, command
 from cpu_backend.plugin.benchmark import Engine, Phase, Workload
 
 CASES: dict[str, tuple[Workload, Phase]] = {
     "prefill": (benchmark.PREFILL, "prefill"),
     "decode": (benchmark.DECODE, "decode"),
     "batch": (benchmark.BATCH, "decode"),
+}
+POOLING_CASES: dict[str, tuple[Workload, Phase]] = {
+    "query": (benchmark.QUERY, "prefill"),
+    "passages": (benchmark.PASSAGES, "prefill"),
 }
 
 
@@ -35,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="cpu-backend bench",
         usage="%(prog)s MODEL [--json] [--rounds N] [--threads N,N,...] [vLLM flags]",
-        description="Measure prefill, decode and batch speed, and show where the time goes.",
+        description="Measure how fast a model generates or embeds, and show where the time goes.",
         epilog="Other flags go to vLLM, for example --quantization cpu_int4.",
         allow_abbrev=False,
     )
@@ -49,16 +54,17 @@ def main(argv: Sequence[str]) -> int:
         help="measure again with so many threads in each rank",
     )
     options, rest = parser.parse_known_args(argv)
-    if not rest or rest[0].startswith("-"):
-        parser.error("name the model first: a Hugging Face name or a folder")
-    model, *flags = rest
+    if not rest:
+        parser.error("name the model: a Hugging Face name, a folder or a GGUF file")
     machine = doctor.describe()  # An engine would narrow this thread's CPUs.
     if options.threads and options.threads[-1] > (cpus := len(machine["allowed_cpus"])):
         parser.error(f"--threads asks for {options.threads[-1]}, but only {cpus} CPUs are allowed")
     versions = {name: version(name) for name in ("cpu-backend", "vllm", "torch")}
-    report: dict[str, Any] = {"model": model, "flags": flags}
+    flags = command.read_flags(rest)
+    others = rest[1:] if rest[0] == flags.model else rest
+    report: dict[str, Any] = {"model": flags.model, "flags": without_secrets(others)}
     report |= {"machine": machine, "versions": versions}
-    with benchmark.open_engine(model, flags) as engine:
+    with benchmark.engine_for(flags) as engine:
         report["drafter"] = engine.drafter()
         engine.stop_drafting()
         report |= measure(engine, options.rounds)
@@ -71,11 +77,12 @@ def main(argv: Sequence[str]) -> int:
 
 
 def measure(engine: Engine, rounds: int) -> dict[str, Any]:
-    fitted = {name: engine.fit(workload) for name, (workload, _) in CASES.items()}
+    wanted = POOLING_CASES if engine.pools else CASES
+    fitted = {name: engine.fit(workload) for name, (workload, _) in wanted.items()}
     engine.run(engine.fit(benchmark.WARM_UP))
     weights, limits = engine.weights(), engine.limits()
     cases = {}
-    for name, (_, phase) in CASES.items():
+    for name, (_, phase) in wanted.items():
         print(f"Measuring {name}", file=sys.stderr)
         workload = fitted[name]
         samples = [engine.run(workload)[phase] for _ in range(rounds)]
@@ -91,6 +98,8 @@ def measure(engine: Engine, rounds: int) -> dict[str, Any]:
             "flops_share": flops / limits.peak_flops,
             "op_seconds": engine.profile(workload),
         }
+        if engine.pools:
+            cases[name]["texts_per_second"] = rate / workload.prompt_tokens
     return {"weights": asdict(weights), "limits": asdict(limits), "cases": cases}
 
 
@@ -110,13 +119,20 @@ def render(report: dict[str, Any]) -> str:
     profiles = [case["op_seconds"] for case in cases.values()]
     ops = sorted(set().union(*profiles), key=lambda op: (-_mean_share(op, profiles), op))
     breakdown = [[op, *(f"{_mean_share(op, [one]):.1%}" for one in profiles)] for op in ops]
+    texts = [
+        f"{name}: {case['texts_per_second']:.1f} texts/s."
+        for name, case in cases.items()
+        if "texts_per_second" in case
+    ]
+    drafting = (
+        f"Drafter: {drafter['name']}, in {drafter['bytes'] / 1e9:.2f} GB. These runs draft "
+        "nothing, since their random prompts would flatter it."
+    )
     title = " ".join([report["model"], *report["flags"]])
     sections = [
         f"{title}: {report['weights']['held_bytes'] / 1e9:.2f} GB of weights\n"
         f"This machine reads {bandwidth / 1e9:.1f} GB/s and peaks at {peak / 1e9:.0f} GFLOP/s "
-        "in float32; integer kernels can exceed that.\n"
-        f"Drafter: {drafter['name']}, in {drafter['bytes'] / 1e9:.2f} GB. These runs draft "
-        "nothing, since their random prompts would flatter it.",
+        f"in float32; integer kernels can exceed that.\n{' '.join(texts) or drafting}",
         table(["", "streams x (prompt + steps)", "tokens/s", "GB/s", "GFLOP/s"], speeds),
         table(["share of time", *cases], breakdown),
         '"other" is the Python around the ops: scheduling, filling the batch and detokenizing.',

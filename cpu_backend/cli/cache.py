@@ -2,15 +2,20 @@
 
 import argparse
 import json
+import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from cpu_backend.cli.bench_table import table
 from cpu_backend.errors import Refusal
-from cpu_backend.host import settings
+from cpu_backend.host import config_file, settings
 from cpu_backend.host.units import format_bytes
 from cpu_backend.store import Store, upkeep
+from cpu_backend.store.checkpoints import model_name
+
+_ID_LENGTH = 12
 
 
 def main(argv: Sequence[str]) -> int:
@@ -35,6 +40,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON")
         command.set_defaults(action=action)
     size = commands.choices["prune"].add_mutually_exclusive_group()
+    size.add_argument(
+        "model", nargs="?", metavar="MODEL", help="remove only this model, or the entry of this id"
+    )
+    size.add_argument("--model", dest="named", metavar="MODEL", help=argparse.SUPPRESS)
+    size.add_argument("--config", metavar="FILE", help="remove only the model of vLLM's file")
     size.add_argument("--max-size", metavar="SIZE", help="in place of the cap, such as 4GiB")
     size.add_argument(
         "--all", dest="max_size", action="store_const", const="0", help="--max-size 0"
@@ -56,7 +66,7 @@ def _list(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], st
 def _verify(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """Check every byte against its SHA-256. Exits with 1 if an entry is damaged."""
     damaged = store.verify()
-    lines = [f"{name[:12]}: {fault}" for name, fault in damaged.items()]
+    lines = [f"{name[:_ID_LENGTH]}: {fault}" for name, fault in damaged.items()]
     verdict = f"{len(damaged)} damaged. A start rebuilds them, and `prune` removes them."
     lines.append(f"{_totals(upkeep.survey(store.folder))}: {verdict if damaged else 'all sound.'}")
     return {"damaged": damaged}, "\n".join(lines)
@@ -64,15 +74,52 @@ def _verify(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], 
 
 def _prune(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """Remove what is damaged or left over, then the least recently used entries over the cap."""
-    cap = store.cap
+    cap, model = store.cap, _model_to_remove(options)
     if options.max_size is not None:
         cap = settings.size_or_zero({"--max-size": options.max_size}, "--max-size", cap)
-    before, after = upkeep.prune(store.folder, cap, damaged=store.verify() if cap else ())
+    if model is None:
+        before, after = upkeep.prune(store.folder, cap, store.verify() if cap else ())
+    else:
+        before, after = upkeep.prune(store.folder, sys.maxsize, _entries_of(store, model))
     removed, freed = len(before.records) - len(after.records), before.size - after.size
     in_use = sum(record.in_use for record in after.records)
     text = f"Removed {_count(removed, 'entry', 'entries')}, {format_bytes(freed)}."
     text += f" Left: {_totals(after)}" + (f"; {in_use} in use." if in_use else ".")
     return {"removed_entries": removed, "freed_bytes": freed, "bytes": after.size}, text
+
+
+def _model_to_remove(options: argparse.Namespace) -> str | None:
+    if options.config is None:
+        return options.model if options.named is None else options.named
+    if (model := config_file.read(options.config).get("--model")) is None:
+        raise Refusal(f"--config {options.config} names no model. Name the model in its place.")
+    return str(model)
+
+
+def _entries_of(store: Store, model: str) -> list[str]:
+    names = {
+        record.id: model_name(str(record.entry.key.get("model")))
+        for record in upkeep.survey(store.folder).records
+        if record.entry
+    }
+    wanted = model.strip()
+    found = [
+        entry
+        for entry, name in names.items()
+        if _is_named(name, wanted) or (len(wanted) >= _ID_LENGTH and entry.startswith(wanted))
+    ]
+    if not found:
+        known = ", ".join(sorted(set(names.values()))) or "none"
+        raise Refusal(f"The store has no model {model!r}, so nothing was removed. It has: {known}.")
+    return found
+
+
+def _is_named(stored: str, typed: str) -> bool:
+    if os.path.isabs(stored):  # The folder may be gone by now.
+        return bool(typed) and os.path.realpath(typed) == os.path.realpath(stored)
+    stored, (repository, _, tag) = stored.lower(), model_name(typed).lower().partition(":")
+    is_its_gguf = stored.startswith(f"{repository}/") and "/" in repository and tag in stored
+    return stored == repository or is_its_gguf
 
 
 def _describe(record: upkeep.Record) -> dict[str, Any]:
@@ -95,7 +142,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
     form = key.get("quantization") or key.get("dtype")
     words = (key.get("kind"), key.get("model"), form, key.get("variant"))
     return [
-        entry["id"][:12],
+        entry["id"][:_ID_LENGTH],
         *(str(word or "-") for word in words),
         format_bytes(entry["bytes"]),
         time.strftime("%Y-%m-%d %H:%M", time.localtime(entry["last_used"])),

@@ -1,73 +1,58 @@
 """Describe this machine, what would hold serving back on it, and the cures."""
 
 import json
-import os
-import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from cpu_backend.cli import report
+from cpu_backend.cli.findings import Findings, examine
 from cpu_backend.errors import Refusal
 from cpu_backend.host import openmp, settings
 from cpu_backend.host.detect import read_machine
-from cpu_backend.host.diagnosis import diagnose
 from cpu_backend.host.idlist import format_ids
-from cpu_backend.host.installed import DIRECTORY, Installed, read_installed
-from cpu_backend.host.isa import Variant, select_variant
 from cpu_backend.host.machine import Machine
 from cpu_backend.host.neighbours import Neighbours
 from cpu_backend.host.placement import place
-from cpu_backend.host.units import format_bytes
-
-# vLLM's message queues between an engine and two workers.
-_SHARED_MEMORY = 664 * 2**20
 
 
 def main(argv: Sequence[str]) -> int:
-    options = report.parser("doctor", __doc__).parse_args(argv)
+    parser = report.parser("doctor", __doc__)
+    parser.usage = "%(prog)s [--json] [--sysroot DIR] [MODEL [vLLM flags]]"
+    parser.epilog = "It exits with 1 if a server would not start."
+    options, words = parser.parse_known_args(argv)
+    machine = read_machine(options.sysroot)
+    found = examine(machine, is_here=options.sysroot is None)
+    if words and not found.obstacles:
+        found.obstacles.extend(_model_obstacles(words, machine))
     if options.json:
-        print(json.dumps(describe(options.sysroot)))
+        print(json.dumps(_as_json(machine, found)))
     else:
-        print("\n".join(_as_text(*_examine(options.sysroot))))
+        print("\n".join(_as_text(machine, found)))
         if options.sysroot is None and (library := openmp.intel_runtime()):
             print(f"\nOpenMP is {openmp.active_runtime()}. For Intel's, set LD_PRELOAD={library}")
-    return 0
+    return 1 if found.obstacles else 0
 
 
-def describe(sysroot: Path | None = None) -> dict[str, Any]:
-    return _as_json(*_examine(sysroot))
+def describe() -> dict[str, Any]:
+    machine = read_machine()
+    return _as_json(machine, examine(machine, is_here=True))
 
 
-def _examine(sysroot: Path | None) -> tuple[Machine, Variant, Installed | None, list[str]]:
-    machine = read_machine(sysroot)
-    variant = select_variant(machine, settings.requested_isa())
-    problems = diagnose(machine, variant, os.environ)
-    if sysroot is not None:
-        return machine, variant, None, problems
-    installed = read_installed(DIRECTORY, machine)
-    installed.check_requested(settings.requested_isa())
-    problems += [*installed.problems(variant), *_installation_problems()]
-    return machine, installed.in_use(variant), installed, problems
+def _model_obstacles(words: Sequence[str], machine: Machine) -> list[str]:
+    from cpu_backend.plugin.command import read_flags
+    from cpu_backend.plugin.planning import plan_model
+
+    try:
+        obstacle = plan_model(read_flags(words), machine, timed=False).obstacle
+    except Refusal as refusal:
+        obstacle = str(refusal)
+    return [obstacle] if obstacle else []
 
 
-def _installation_problems() -> Iterator[str]:
-    for library in re.split(r"[:\s]+", os.environ.get(settings.PRELOAD, "")):
-        if "/" in library and "$" not in library and not Path(library).is_file():
-            yield f"{settings.PRELOAD} names {library}, which does not exist. Correct or drop it."
-    if Path("/dev/shm").is_dir() and (free := shutil.disk_usage("/dev/shm").free) < _SHARED_MEMORY:
-        yield (
-            f"/dev/shm has {format_bytes(free)} free: enough for one rank, but two need "
-            f"{format_bytes(_SHARED_MEMORY)}. For more, start the container with --shm-size 4g."
-        )
-
-
-def _as_json(
-    machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]
-) -> dict[str, Any]:
+def _as_json(machine: Machine, found: Findings) -> dict[str, Any]:
+    variant, installed = found.variant, found.installed
     nodes = {
         str(node.id): {
             "cpus": node.cpus,
@@ -94,13 +79,13 @@ def _as_json(
         "allowed_nodes": sorted(machine.allowed_nodes),
         "cpu_quota": machine.cpu_quota,
         "memory_limit_bytes": machine.cgroup_memory.total if machine.cgroup_memory else None,
-        "problems": problems,
+        "problems": found.problems,
+        "starts": not found.obstacles,
     }
 
 
-def _as_text(
-    machine: Machine, variant: Variant, installed: Installed | None, problems: list[str]
-) -> Iterator[str]:
+def _as_text(machine: Machine, found: Findings) -> Iterator[str]:
+    variant, installed = found.variant, found.installed
     quota = "none" if machine.cpu_quota is None else f"{machine.cpu_quota:g}"
     limit = report.describe_memory(machine.cgroup_memory) if machine.cgroup_memory else "none"
     yield f"Machine       {machine.arch}, {len(machine.cores)} cores, {len(machine.cpus)} CPUs"
@@ -123,4 +108,6 @@ def _as_text(
     yield ""
     yield from report.machine_map(machine, plan)
     yield ""
-    yield from report.problem_list(problems)
+    yield from report.problem_list(found.problems)
+    if found.obstacles:
+        yield "A server would not start."

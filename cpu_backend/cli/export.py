@@ -8,18 +8,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cpu_backend.errors import Refusal
+from cpu_backend.host import config_file
 from cpu_backend.host.units import format_bytes
+
+_FORMATS = ("cpu_int8", "cpu_int4")
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="cpu-backend export", description=__doc__)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a 16- or 32-bit checkpoint: a hub id, folder or GGUF file")
+    add("model", nargs="?", metavar="MODEL", help="in 16 or 32 bits: a hub id, folder or GGUF file")
     add("folder", metavar="FOLDER", help="must be new or empty")
-    add("--quantization", "-q", required=True, type=str.lower, choices=("cpu_int8", "cpu_int4"))
+    add("--quantization", "-q", type=str.lower, choices=_FORMATS)
     add("--revision", help="of the model on the hub")
     add("--trust-remote-code", action="store_true")
-    options = parser.parse_args(argv)
+    add("--config", metavar="FILE", help="vLLM's file, which may give all of these but the folder")
+    path, words = config_file.extract(argv)
+    configured = config_file.read(path) if path else {}
+    for name in ("model", "quantization", "revision"):
+        if configured.get(f"--{name}") is not None:
+            parser.set_defaults(**{name: str(configured[f"--{name}"])})
+    parser.set_defaults(trust_remote_code=configured.get("--trust-remote-code") is True)
+    options = parser.parse_intermixed_args(words)
+    if options.model is None:
+        parser.error("name the model, and then the folder")
+    if options.quantization not in _FORMATS:
+        parser.error(f"--quantization must be {' or '.join(_FORMATS)}")
     folder = Path(options.folder).expanduser().resolve()
     _require_free(folder)
     # Unwinding removes what has been written.

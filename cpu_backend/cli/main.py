@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from cpu_backend.errors import Refusal
+from cpu_backend.host.versions import version_of
 
 # Each is a module of this package with `main(argv) -> int`, imported only when it is asked for.
 _COMMANDS = {
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="cpu-backend", description="Serve models with vLLM on CPUs."
     )
+    version = version_of("cpu-backend") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -1,12 +1,14 @@
 """Show where each rank's threads and memory would go, and what a model needs."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cpu_backend.cli import report
-from cpu_backend.host import openmp
+from cpu_backend.cli.findings import examine
+from cpu_backend.host import checks, openmp
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.machine import Machine
@@ -29,19 +31,22 @@ def main(argv: Sequence[str]) -> int:
         help="tensor x pipeline x data-parallel ranks on this machine (default: 1)",
     )
     options, rest = parser.parse_known_args(argv)
-    if rest and rest[0].startswith("-"):
-        parser.error(f"{rest[0]} is no option of plan. vLLM's flags follow the model's name.")
     if rest and options.ranks != 1:
         parser.error("with a model, give --tensor-parallel-size and its kin in place of --ranks")
+    checks.require_valid_values(os.environ)
     settings = openmp.settle()
-    machine = read_machine(options.sysroot)
+    machine, is_here = read_machine(options.sysroot), options.sysroot is None
     if rest:
+        from cpu_backend.plugin.command import read_flags
         from cpu_backend.plugin.planning import plan_model
 
-        model = plan_model(rest[0], rest[1:], machine, is_here=options.sysroot is None)
-        plan = replace(model.placement, warnings=model.problems)
+        model = plan_model(read_flags(rest), machine, timed=is_here)
+        plan = model.placement
     else:
         model, plan = None, place(machine, options.ranks, settings)
+    problems = [*examine(machine, is_here, len(plan.ranks)).problems, *plan.warnings]
+    problems += [model.obstacle] if model and model.obstacle else []
+    plan = replace(plan, warnings=tuple(dict.fromkeys(problems)))
     if options.json:
         needs = {"model": _model_as_json(model)} if model else {}
         print(json.dumps(_as_json(machine, plan) | needs))

@@ -17,7 +17,9 @@ _RANK_MARKS = string.digits + string.ascii_lowercase
 
 
 def parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    options = argparse.ArgumentParser(prog=f"cpu-backend {command}", description=description)
+    options = argparse.ArgumentParser(
+        prog=f"cpu-backend {command}", description=description, allow_abbrev=False
+    )
     options.add_argument(
         "--sysroot", type=Path, metavar="DIR", help="read the machine from DIR/proc and DIR/sys"
     )

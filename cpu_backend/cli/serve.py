@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,17 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cpu_backend.cli import server_flags
 from cpu_backend.cli.launch import Command, become, supervise
 from cpu_backend.errors import Refusal
-from cpu_backend.host import config_file
+from cpu_backend.host import checks
 from cpu_backend.host import settings as names
 from cpu_backend.host.detect import read_machine
 from cpu_backend.host.idlist import format_ids
 from cpu_backend.host.isa import select_variant
 from cpu_backend.host.servers import Server, one_server, server_per_node
-
-_DEFAULT_PORT = 8000
-_SECRET_FLAGS = ("--api-k", "--hf-t")  # The shortest forms of --api-key and --hf-token.
 
 
 def main(argv: Sequence[str]) -> int:
@@ -30,17 +27,19 @@ def main(argv: Sequence[str]) -> int:
         parser.error("name the model to serve")
     if options.sysroot and not options.dry_run:
         parser.error("--sysroot describes another machine, so it needs --dry-run")
+    checks.require_plugin_loaded(os.environ)
+    checks.require_valid_values(os.environ)
     machine, settings = read_machine(options.sysroot), names.read_settings()
     select_variant(machine, names.requested_isa())
-    configured = _configured(flags)
-    ranks = _ranks([*configured, *flags])
+    configured = server_flags.configured(flags)
+    ranks = server_flags.local_ranks([*configured, *flags])
     if options.per_node:
         servers = server_per_node(machine, ranks, settings)
     else:
         servers = [one_server(machine, ranks, settings)]
 
     vllm = _vllm(required=not options.dry_run)
-    numbered = _number_replicas(flags, configured, len(servers))
+    numbered = server_flags.number_replicas(flags, configured, len(servers))
     commands = [
         Command((vllm, "serve", *own_flags), server.env)
         for server, own_flags in zip(servers, numbered, strict=True)
@@ -51,7 +50,8 @@ def main(argv: Sequence[str]) -> int:
         print("\n".join(command.as_shell() for command in commands))
         return 0
     for command in commands:
-        print(_without_secrets(command).as_shell(), file=sys.stderr, flush=True)
+        shown = replace(command, argv=tuple(server_flags.without_secrets(command.argv)))
+        print(shown.as_shell(), file=sys.stderr, flush=True)
     if len(commands) == 1:
         become(commands[0])
     return supervise(commands)
@@ -70,74 +70,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="print the commands, and start nothing")
     add("--sysroot", type=Path, metavar="DIR", help="with --dry-run: plan for the machine in DIR")
     return parser
-
-
-def _take(flags: Sequence[str], *spellings: str) -> tuple[int | None, list[str]]:
-    """The value of one of vLLM's numeric flags, and the flags without it."""
-    value, rest = None, []
-    words = iter(flags)
-    for word in words:
-        name, equals, text = word.partition("=")
-        if name.replace("_", "-") not in spellings:
-            rest.append(word)
-            continue
-        text = text if equals else next(words, "")
-        if not re.fullmatch(r"[0-9]{1,10}", text):
-            raise Refusal(f"{name} is followed by {text!r}. Give it a whole number.")
-        value = int(text)
-    return value, rest
-
-
-def _configured(flags: Sequence[str]) -> list[str]:
-    """The numbers in the file of vLLM's --config, as flags."""
-    path, _ = config_file.extract(flags)
-    options = {} if path is None else config_file.read(path)
-    return [f"{flag}={value}" for flag, value in options.items() if str(value).isdigit()]
-
-
-def _ranks(flags: Sequence[str]) -> int:
-    """How many of the server's ranks run on this machine."""
-
-    def size(*spellings: str) -> int | None:
-        return _take(flags, *spellings)[0]
-
-    tensor = size("-tp", "--tensor-parallel", "--tensor-parallel-size") or 1
-    pipeline = size("-pp", "--pipeline-parallel", "--pipeline-parallel-size") or 1
-    local = size("-dpl", "--data-parallel-size-local")
-    external = size("-dpn", "--data-parallel-rank") is not None
-    replicas = 1 if external else local or size("-dp", "--data-parallel-size") or 1
-    hosts = 1 if local and local > 1 else size("-n", "--nnodes") or 1
-    return max(tensor * pipeline * replicas // hosts, 1)
-
-
-def _number_replicas(flags: list[str], configured: list[str], count: int) -> list[list[str]]:
-    """Each replica's flags. They count up from the port, and from the seed if one is given."""
-    if count == 1:
-        return [flags]
-    if any(flag.partition("=")[0] == "--uds" for flag in flags):
-        raise Refusal(f"{count} replicas cannot share one --uds socket. Use --port instead.")
-    port = _take([*configured, *flags], "--port")[0] or _DEFAULT_PORT
-    seed = _take([*configured, *flags], "--seed")[0]
-    rest = _take(flags, "--port", "--seed")[1]
-
-    def own_flags(index: int) -> list[str]:
-        seeded = [] if seed is None else ["--seed", str((seed + index) % 2**32)]
-        return [*rest, *seeded, "--port", str(port + index)]
-
-    return [own_flags(index) for index in range(count)]
-
-
-def _without_secrets(command: Command) -> Command:
-    """The command as a log may show it."""
-    words, secret = [], False
-    for word in command.argv:
-        if word.startswith("-"):
-            name, equals, _ = word.partition("=")
-            secret = name.replace("_", "-").startswith(_SECRET_FLAGS)
-            words.append(f"{name}=***" if secret and equals else word)
-        else:
-            words.append("***" if secret else word)
-    return replace(command, argv=tuple(words))
 
 
 def _confine(commands: list[Command], servers: list[Server], probe: bool) -> list[Command]:

@@ -22,14 +22,17 @@ class Binding:
         self._team: tuple[int, ...] = ()
         self._thread_count = 0
 
-    def restrict_memory(self) -> str | None:
-        """Set the policy for this thread and those it starts; returns a warning if forbidden."""
+    def restrict_memory(self, nodes: int) -> str | None:
+        """Set the policy for this thread and those it starts; returns a warning if forbidden.
+
+        `nodes` is how many have memory that this process may use. With one, no policy matters.
+        """
         try:
             if mempolicy.is_default():
                 mempolicy.restrict(self._rank.memory_nodes)
                 self._set_policy = True
         except OSError as error:
-            if error.errno != errno.ENOSYS:  # a kernel without NUMA has nothing to choose
+            if nodes > 1 and error.errno != errno.ENOSYS:  # The kernel may have no NUMA.
                 return (
                     f"The kernel forbids a memory policy ({error.strerror}), so pages go to the "
                     "node of the thread that first touches them. That is nearly as good; in a "

@@ -1,4 +1,4 @@
-"""What would make serving slow or impossible on a machine, each with its cure."""
+"""What would make serving slow on a machine, each with its cure."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,28 +12,25 @@ from cpu_backend.host.plan import Plan
 from cpu_backend.host.units import format_bytes
 
 # vLLM's two processes and a very small model.
-_LEAST_MEMORY = 3 * 2**30
+_LEAST_MEMORY = 3 * 2**29
 
 
-def diagnose(machine: Machine, variant: Variant, environ: Mapping[str, str]) -> list[str]:
-    """The problems of serving with one rank. A setting that would be refused is one of them."""
+def diagnose(
+    machine: Machine, variant: Variant, environ: Mapping[str, str], ranks: int = 1
+) -> list[str]:
     problems = list(_kernels(machine, variant))
-    if names.skips_plugins(environ):
-        problems.append(f"{names.TARGET_DEVICE}=cpu makes vLLM skip platform plugins. Unset it.")
     try:
-        if names.activation(environ) is False:
-            problems.append(f"{names.ACTIVATION} turns cpu-backend off. Unset it, or set it to 1.")
         settings = names.read_settings(environ)
-        plan = place(machine, 1, settings)
-    except Refusal as refusal:
-        return [*problems, str(refusal)]
+        plan = place(machine, ranks, settings)
+    except Refusal:  # checks.py reports it.
+        return problems
     if settings.spins_when_idle:
         problems.append(
             f"{names.OMP_WAIT_POLICY}=active keeps every core busy while the server is idle. "
             "Unset it: by default threads spin briefly, then sleep."
         )
     if settings.threads is not None and settings.cpu_lists is None:
-        free = place(machine, 1, names.read_settings({**environ, names.OMP_THREADS: ""}))
+        free = place(machine, ranks, names.read_settings({**environ, names.OMP_THREADS: ""}))
         if settings.threads < (threads := len(free.ranks[0].cpus)):
             problems.append(
                 f"{names.OMP_THREADS}={settings.threads} leaves cores idle. "

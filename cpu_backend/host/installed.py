@@ -23,6 +23,10 @@ class Installed:
     usable: tuple[str, ...]
     faulty: Mapping[str, str]  # They fail the self-check.
 
+    @property
+    def works(self) -> bool:
+        return "generic" in self.usable
+
     def in_use(self, wanted: Variant) -> Variant:
         """What runs when the CPU's features, or the user, ask for `wanted`."""
         lower = VARIANTS[VARIANTS.index(wanted) :]
@@ -36,7 +40,7 @@ class Installed:
             )
 
     def problems(self, wanted: Variant) -> Iterator[str]:
-        if "generic" not in self.usable:
+        if not self.works:
             yield "The native libraries are missing or broken. Install cpu-backend again with pip."
         elif wanted.name not in self.usable:
             cure = "Install cpu-backend again with GCC 11 or later."

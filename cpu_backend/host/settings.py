@@ -29,7 +29,10 @@ OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
 NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 PRELOAD = "LD_PRELOAD"
 TARGET_DEVICE = "VLLM_TARGET_DEVICE"
+PLUGINS = "VLLM_PLUGINS"
+RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+EXIT_SECONDS = "VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"
 SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 COMPILER = "CXX"
@@ -111,9 +114,15 @@ def size_or_zero(values: Mapping[str, str], name: str, default: int) -> int:
     return default if _automatic_or(values, name) is None else _size(values, name) or 0
 
 
-def chooses_start_method(environ: Mapping[str, str] = os.environ) -> bool:
-    """Whether the user has told vLLM how to start its processes."""
-    return START_METHOD in environ
+def start_method(environ: Mapping[str, str] = os.environ) -> str | None:
+    """How vLLM is told to start its processes. It reads the value as it stands."""
+    if (method := environ.get(START_METHOD)) not in (None, "fork", "spawn"):
+        raise Refusal(f"{START_METHOD}={method!r} is neither fork nor spawn. Correct or unset it.")
+    return method
+
+
+def forces_rust_frontend(environ: Mapping[str, str] = os.environ) -> bool:
+    return _automatic_or(environ, RUST_FRONTEND) == "1"
 
 
 def socket_folder(environ: Mapping[str, str] = os.environ) -> str | None:

@@ -6,7 +6,7 @@ vLLM is imported only when an engine opens, so that describing a workload costs 
 import random
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,6 +31,8 @@ class Workload:
 PREFILL = Workload(streams=1, prompt_tokens=512, steps=0)
 DECODE = Workload(streams=1, prompt_tokens=1, steps=64)
 BATCH = Workload(streams=16, prompt_tokens=4, steps=16)
+QUERY = Workload(streams=1, prompt_tokens=16, steps=0)
+PASSAGES = Workload(streams=32, prompt_tokens=200, steps=0)
 WARM_UP = Workload(streams=1, prompt_tokens=16, steps=1)
 
 
@@ -90,6 +92,11 @@ class Engine:
         self.llm = llm
         self._random = random.Random(0)
 
+    @property
+    def pools(self) -> bool:
+        """Whether the model embeds, scores or classifies texts, and generates none."""
+        return bool(self.llm.model_config.runner_type == "pooling")
+
     def fit(self, workload: Workload) -> Workload:
         """The workload, cut down to this engine's context length and batch size."""
         context = self.llm.model_config.max_model_len
@@ -105,6 +112,11 @@ class Engine:
         from vllm.sampling_params import RequestOutputKind
 
         core, prompts = self.llm.llm_engine, self._prompts(workload, seed)
+        if self.pools:
+            began = time.perf_counter()
+            self.llm.encode(prompts, pooling_task=self.llm.supported_tasks[0], use_tqdm=False)
+            seconds = time.perf_counter() - began
+            return {"prefill": workload.streams * workload.prompt_tokens / seconds}
         params = self._greedy(workload, output_kind=RequestOutputKind.DELTA)
         arrivals: list[tuple[float, int]] = []
         began = time.perf_counter()
@@ -174,15 +186,21 @@ class Engine:
         return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
 
 
+def open_engine(model: str, flags: Sequence[str] = ()) -> AbstractContextManager[Engine]:
+    return engine_for(command.read_flags([model, *flags]))
+
+
 @contextmanager
-def open_engine(model: str, flags: Sequence[str] = ()) -> Iterator[Engine]:
-    """An engine with `vllm.LLM`'s defaults, changed only by the given command-line flags."""
+def engine_for(flags: command.Flags) -> Iterator[Engine]:
+    """An engine with `vllm.LLM`'s defaults, changed only by these flags."""
     with command.output_on_stderr():
-        with command.starting(model):
-            from vllm import LLM
+        with command.starting(flags.model):
+            from vllm import LLM, EngineArgs
             from vllm.exceptions import VLLMValidationError
 
-            llm = LLM(model, **command.engine_options(flags))
+            if EngineArgs(flags.model, **flags.options).create_model_config().is_encoder_decoder:
+                raise Refusal("It needs sound or images, and this command sends only text.")
+            llm = LLM(flags.model, **flags.options)
         try:
             yield Engine(llm)
         except VLLMValidationError as error:

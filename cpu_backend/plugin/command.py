@@ -1,5 +1,6 @@
 """What our commands share when they hand a model and its flags to vLLM."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,50 @@ from contextlib import contextmanager
 from typing import Any
 
 from cpu_backend.errors import Refusal
+from cpu_backend.host import checks, config_file
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """A command line of `vllm serve`."""
+
+    model: str
+    options: dict[str, Any]
+    """The engine's other options, as far as they differ from the defaults."""
+
+
+def read_flags(words: Sequence[str], default_model: str | None = None) -> Flags:
+    """With the server's own parser, so that its files and abbreviations mean the same here."""
+    path, rest = config_file.extract(words)
+    with starting("with these flags"):
+        from vllm import EngineArgs
+        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        from cpu_backend.plugin.server.arguments import config_flags
+
+        parser = make_arg_parser(FlexibleArgumentParser(usage="%(prog)s MODEL [vLLM flags]"))
+        parser.set_defaults(model=None)
+        # As in vLLM, the file's flags come after a leading model and before all else.
+        lead = rest[:1] if rest and not rest[0].startswith("-") else []
+        from_file = config_flags(parser, path) if path else []
+        given = parser.parse_args([*lead, *from_file, *rest[len(lead) :]])
+        try:
+            validate_parsed_serve_args(given)
+        except TypeError as error:
+            raise ValueError(error) from error
+        defaults = vars(parser.parse_args([]))
+    if not (model := given.model_tag or given.model or default_model):
+        raise Refusal("Name the model: a Hugging Face name, a folder or a GGUF file.")
+    names = {field.name for field in dataclasses.fields(EngineArgs)} - {"model"}
+    options = {k: v for k, v in vars(given).items() if k in names and v != defaults[k]}
+    return Flags(model, options)
 
 
 @contextmanager
 def starting(model: str) -> Iterator[None]:
     """Inside, vLLM logs to standard error, and its complaints become refusals."""
+    checks.require_plugin_loaded(os.environ)
     with output_on_stderr():
         from vllm.exceptions import VLLMValidationError
         from vllm.platforms import current_platform
@@ -19,26 +59,12 @@ def starting(model: str) -> Iterator[None]:
         if not type(current_platform).__module__.startswith("cpu_backend."):
             raise Refusal(
                 f"vLLM chose {type(current_platform).__name__}, so this would not run on "
-                "cpu-backend. Set CPU_BACKEND=1, and unset VLLM_TARGET_DEVICE and VLLM_PLUGINS."
+                "cpu-backend. Set CPU_BACKEND=1."
             )
         try:
             yield
         except (OSError, RuntimeError, ValueError, VLLMValidationError) as error:
             raise Refusal(f"vLLM could not start {model}: {error}") from error
-
-
-def engine_options(flags: Sequence[str]) -> dict[str, Any]:
-    if not flags:
-        return {}
-    from vllm import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(usage="%(prog)s MODEL [vLLM flags]"))
-    defaults, given = vars(parser.parse_args([])), vars(parser.parse_args(list(flags)))
-    options = {name: value for name, value in given.items() if value != defaults[name]}
-    if "model" in options:
-        raise Refusal("The model was named twice. Give it as the first argument, without --model.")
-    return options
 
 
 @contextmanager

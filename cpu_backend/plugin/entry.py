@@ -9,10 +9,13 @@ import threading
 from collections.abc import Callable, Iterator
 
 from cpu_backend.errors import Refusal
-from cpu_backend.host import settings
+from cpu_backend.host import checks, settings
+from cpu_backend.plugin.server import footprint
 
 PLATFORM = "cpu_backend.plugin.platform.CPUBackendPlatform"
 _SET_PARENT_DEATH_SIGNAL = 1
+_CHOSEN_START_METHOD = os.environ.get(settings.START_METHOD)
+"""By the user. vLLM loads this module before its command sets a default."""
 
 
 def wanted() -> bool:
@@ -28,18 +31,11 @@ def wanted() -> bool:
 
 def confirm() -> bool:
     """Whether vLLM chose our platform. Refuses a set-up in which it could not have."""
-    from vllm import envs
     from vllm.platforms import current_platform
 
     forced = settings.activation()
-    if envs.VLLM_TARGET_DEVICE == "cpu" and forced is not False:
-        has_cpu_kernels = "cpu" in importlib.metadata.version("vllm")
-        if forced or not has_cpu_kernels:
-            raise Refusal(
-                "VLLM_TARGET_DEVICE=cpu makes vLLM skip platform plugins, cpu-backend included, "
-                "and use a CPU platform that only vLLM's own CPU build can run. Unset "
-                f"VLLM_TARGET_DEVICE; {settings.ACTIVATION}=1 selects cpu-backend on any host."
-            )
+    if forced is not False and (forced or "cpu" not in importlib.metadata.version("vllm")):
+        checks.require_platform_plugins(os.environ)  # vLLM's own CPU build may be meant otherwise.
     chosen = type(current_platform)
     return f"{chosen.__module__}.{chosen.__name__}" == PLATFORM
 
@@ -73,14 +69,19 @@ def fork_engines() -> None:
 
     `vllm.LLM` forks too. The command spawns only because GPU drivers do not survive a fork.
     """
-    if is_command() and not settings.chooses_start_method():
+    if is_command() and settings.start_method() is None:
         os.environ[settings.START_METHOD] = "fork"
-        os.register_at_fork(after_in_child=_end_with_parent)
+        os.register_at_fork(before=footprint.end_imports, after_in_child=_end_with_parent)
         # Through the inherited descriptor, the server would take an engine's signals for its own.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
+def spawn_engines() -> None:
+    """For what does not survive a fork, unless the user has chosen."""
+    os.environ[settings.START_METHOD] = _CHOSEN_START_METHOD or "spawn"
+
+
 def _end_with_parent(main_thread: int | None = threading.main_thread().ident) -> None:
-    """A forked engine has the server's socket too, and as an orphan would keep the port taken."""
+    """An engine whose server was killed would otherwise keep its memory and cores."""
     if threading.get_ident() == main_thread:  # The signal comes when the forking *thread* ends.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGTERM))

@@ -1,6 +1,5 @@
 """What `cpu-backend plan MODEL` reports: a model's needs, and its speed limit on a machine."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import psutil
@@ -14,6 +13,7 @@ from cpu_backend.host.placement import place
 from cpu_backend.host.plan import Plan
 from cpu_backend.kernels import roofline, team
 from cpu_backend.plugin import command
+from cpu_backend.plugin.server import footprint
 
 # What a server's second process does not share with the first, which has made the same imports.
 _SECOND_PROCESS_BYTES = 192 * 2**20
@@ -30,15 +30,16 @@ class ModelPlan:
     request_tokens: int
     cache: kv_cache.CacheSize | None
     """None if the model does not fit."""
-    problems: tuple[str, ...]
+    obstacle: str | None
+    """Why it does not."""
     decode_tokens_per_second: float | None
     """Without drafts."""
     drafter: str
 
 
-def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool) -> ModelPlan:
+def plan_model(flags: command.Flags, machine: Machine, timed: bool) -> ModelPlan:
     """`machine` was read before this process imported vLLM. Only the one here can be timed."""
-    with command.starting(model):
+    with command.starting(flags.model):
         from vllm import EngineArgs
         from vllm.usage.usage_lib import UsageContext
 
@@ -46,15 +47,17 @@ def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool
         from cpu_backend.plugin.config.memory_plan import MemoryPlan
 
         with resources.planning_for(machine):
-            arguments = EngineArgs(model, **command.engine_options(flags))
+            arguments = EngineArgs(flags.model, **flags.options)
             config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     needs, settings = MemoryPlan.read(config), openmp.settle()
     ranks = resources.local_ranks(config.parallel_config)
+    footprint.trim_heap()
+    footprint.drop_gpu_code()  # As a server does.
     processes = psutil.Process().memory_info().rss // ranks + _SECOND_PROCESS_BYTES
     demand = replace(needs.demand, working=needs.demand.working + processes)
     request = resources.cache_request(config, settings)
     placement = place(machine, ranks, settings, kv_cache.least_memory(demand, request))
-    cache, problems = None, placement.warnings
+    cache = obstacle = None
     try:
         sizes = [
             kv_cache.size_cache(r.memory, demand, request) for r in placement.ranks if r.memory
@@ -63,14 +66,14 @@ def plan_model(model: str, flags: Sequence[str], machine: Machine, is_here: bool
         if cache is None:
             raise Refusal("The size of this machine's memory is not known.")
     except Refusal as refusal:
-        problems = (*problems, str(refusal))
+        obstacle = str(refusal)
     rate = None
-    if is_here and config.model_config.runner_type == "generate":
+    if timed and config.model_config.runner_type == "generate":
         # The stages of a pipeline take turns, so one stream has the cores of only one.
         bandwidth = _bandwidth(placement, config.parallel_config.tensor_parallel_size)
         rate = bandwidth and bandwidth / needs.streamed_bytes
     length = config.model_config.max_model_len
-    sizes_and_limits = (demand, needs.request_bytes, length, cache, tuple(problems), rate)
+    sizes_and_limits = (demand, needs.request_bytes, length, cache, obstacle, rate)
     return ModelPlan(placement, *sizes_and_limits, draft.describe(config))
 
 

@@ -12,8 +12,10 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from cpu_backend.host import versions
 from cpu_backend.plugin import entry
-from cpu_backend.plugin.compat import patches, versions
+from cpu_backend.plugin.compat import log_filters, patches
+from cpu_backend.plugin.server import footprint
 
 if TYPE_CHECKING:
     from vllm import PoolingParams, SamplingParams
@@ -34,7 +36,10 @@ class CPUBackendPlatform(Platform):
     def __init__(self) -> None:
         versions.require_supported_vllm()
         entry.fork_engines()
-        patches.install(patches.PARSER)  # Some commands parse before vLLM loads general plugins.
+        if entry.is_command():
+            footprint.begin_imports()
+        log_filters.install()
+        patches.install(patches.EARLY)  # vLLM imports and parses before it loads general plugins.
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:

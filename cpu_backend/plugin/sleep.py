@@ -34,6 +34,10 @@ class Sleeper:
     def has_weights(self) -> bool:
         return self._loaded and WEIGHTS not in self._asleep
 
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._asleep)
+
     def sleep(self, level: int) -> None:
         if WEIGHTS in self._asleep:
             logger.warning("The worker is asleep already, so nothing changes.")

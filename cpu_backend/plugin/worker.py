@@ -1,11 +1,13 @@
 """One rank: it takes its cores, loads the model, sizes the KV cache and runs the steps."""
 
 import gc
+import time
 from collections.abc import Callable, Collection
 from dataclasses import asdict
 from functools import wraps
 from typing import Any, NoReturn, TypeVar
 
+import psutil
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_world_group
@@ -20,8 +22,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from cpu_backend.errors import Refusal
-from cpu_backend.host.units import format_bytes
-from cpu_backend.kernels import roofline
+from cpu_backend.kernels import linear, native, roofline
 from cpu_backend.plugin import layers
 from cpu_backend.plugin.artifacts.client import StoreClient
 from cpu_backend.plugin.artifacts.weights import WeightArtifacts
@@ -38,8 +39,9 @@ from cpu_backend.plugin.loader.shards.saving import save_shards
 from cpu_backend.plugin.lora.registry import AdapterRegistry
 from cpu_backend.plugin.runner import inductor
 from cpu_backend.plugin.runner.model_runner import CPUModelRunner
-from cpu_backend.plugin.server import tmpdir
+from cpu_backend.plugin.server import footprint, tmpdir
 from cpu_backend.plugin.sleep import Sleeper
+from cpu_backend.plugin.status import RankStatus, summary
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -124,10 +126,11 @@ class CPUWorker(Worker):
         if config.speculative_config:
             with cuda_stubs():
                 self.model_runner.start_drafting(self.weights)
-            drafter = self.drafter_report()
-            logger.info("Drafter: %s, in %s", drafter["name"], format_bytes(drafter["bytes"]))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
+        footprint.trim_heap()
+        if self.rank == 0:
+            logger.info(summary(RankStatus(**self.status()), self.parallel_config.world_size))
         return CompilationTimes(config.compilation_config.compilation_time, encoder=0.0)
 
     @_others_wait_for
@@ -174,6 +177,34 @@ class CPUWorker(Worker):
 
     def execute_dummy_batch(self) -> None:
         """Replicas share no collective, so an idle one need not keep in step with the others."""
+
+    def probe_forward(self) -> str | None:
+        """For /health_generate. It leaves the model alone, whose buffers describe the last step."""
+        ones = torch.ones(64, 64)
+        is_right = bool((linear.linear(ones, linear.pack(ones)) == 64).all())
+        return None if is_right else "The kernels computed a wrong product."
+
+    def status(self) -> dict[str, Any]:
+        """The fields of a RankStatus."""
+        runner, store, drafter = self.model_runner, self._client, self.drafter_report()
+        status = RankStatus(
+            replica=self.parallel_config.data_parallel_index,
+            rank=self.rank,
+            variant=native.variant(),
+            threads=self.resources.threads,
+            resident_bytes=psutil.Process().memory_info().rss,
+            planned_bytes=self.resources.planned_bytes,
+            cpu_seconds=time.process_time(),
+            step_mode=runner.step_mode(),
+            steps=runner.steps,
+            drafter=drafter["name"],
+            drafter_bytes=drafter["bytes"],
+            store=str(store.store.folder.path) if store.enabled else None,
+            store_hits=store.hits,
+            store_misses=store.misses,
+            is_asleep=self._sleeper.is_asleep,
+        )
+        return asdict(status)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._adapters.add(lora_request, reread=lora_request.load_inplace)

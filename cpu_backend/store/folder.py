@@ -24,6 +24,8 @@ class Folder:
         self.entries = self.path / "entries"
         self.artifacts = self.path / "artifacts"
         self.drafts = self.path / "drafts"
+        self.digests = self.path / "digests"
+        """The hash of each checkpoint file, with the times that the file had then."""
         self.descriptions = self.path / "gguf"
         """The configs and tokenizers of GGUF files, which vLLM reads as folders."""
 
@@ -31,7 +33,7 @@ class Folder:
         for folder in (self.path.parent, self.path):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self.require_private()
-        for folder in (self.entries, self.artifacts, self.drafts):
+        for folder in (self.entries, self.artifacts, self.drafts, self.digests):
             folder.mkdir(0o700, exist_ok=True)
 
     def exists(self) -> bool:
@@ -40,6 +42,15 @@ class Folder:
             return False
         self.require_private()
         return True
+
+    def require_writable(self) -> None:
+        """Raises the OSError that saving would, and makes nothing."""
+        self.exists()
+        nearest = next(each for each in (self.path, *self.path.parents) if os.path.lexists(each))
+        if not nearest.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(nearest))
+        if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
+            raise PermissionError(errno.EACCES, "The folder is read-only", str(nearest))
 
     def require_private(self) -> None:
         """Whoever can write here chooses the model's weights."""

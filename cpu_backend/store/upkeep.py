@@ -60,13 +60,13 @@ def survey(folder: Folder) -> Survey:
 
 
 def survivors(
-    found: Survey, cap: int, damaged: Collection[str] = (), incoming: Collection[Artifact] = ()
+    found: Survey, cap: int, unwanted: Collection[str] = (), incoming: Collection[Artifact] = ()
 ) -> Survey:
     """What stays: entries in use, then the most recent ones that leave room for `incoming`."""
     kept = [record for record in found.records if record.in_use]
     needed = set(incoming).union(*(record.artifacts for record in kept))
     for record in found.records:
-        if record.in_use or record.entry is None or record.id in damaged:
+        if record.in_use or record.entry is None or record.id in unwanted:
             continue
         artifacts = needed | record.artifacts
         entries = sum(each.size for each in (*kept, record))
@@ -81,7 +81,7 @@ def survivors(
 def prune(
     folder: Folder,
     cap: int,
-    damaged: Collection[str] = (),
+    unwanted: Collection[str] = (),
     incoming: Collection[Artifact] = (),
     wait: bool = True,
 ) -> tuple[Survey, Survey]:
@@ -90,11 +90,12 @@ def prune(
         return survey(folder), survey(folder)
     with folder.lock(exclusive=True, wait=wait):
         before = survey(folder)
-        after = survivors(before, cap, damaged, incoming)
+        after = survivors(before, cap, unwanted, incoming)
         for path in (
             *(folder.entries / each.id for each in before.records if each not in after.records),
             *(folder.artifacts / name for name in before.artifacts if name not in after.artifacts),
             *(folder.drafts / name for name in before.drafts),
+            *(folder.digests / name for name in own_files(folder.digests) if not cap),
         ):
             path.unlink(missing_ok=True)
     return before, after

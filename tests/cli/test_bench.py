@@ -10,6 +10,7 @@ import pytest
 from cpu_backend.cli import bench
 from cpu_backend.errors import Refusal
 from cpu_backend.plugin.benchmark import Workload, rates
+from cpu_backend.plugin.command import Flags, read_flags
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # From its config.json: 30 layers of width 576, 3 KV heads of 64, an MLP of 1536, 49152 tokens.
@@ -60,8 +61,7 @@ def test_table_shows_every_case_and_op(report):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        ([], "name the model first"),
-        (["--quantization", "cpu_int4"], "name the model first"),
+        ([], "name the model"),
         ([MODEL, "--rounds", "0"], "at least 1"),
         ([MODEL, "--threads", "1,x"], "'x' is not a whole number"),
         ([MODEL, "--threads", "1, 99999"], "asks for 99999"),
@@ -72,6 +72,46 @@ def test_bad_arguments_stop_at_once(argv, message, capsys):
         bench.main(argv)
     assert stop.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--config", "{file}"],
+        ["--config={file}", "--dtype", "half"],
+        ["--max_model_len", "99", "--dtype=half", "org/m"],
+        ["--max-model-l=99", "--model", "org/m", "--dty", "half"],
+    ],
+)
+def test_flags_are_read_as_the_server_reads_them(words, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        "model: org/m\nport: 1\nmax_model_len: 99\ndtype: half"
+    )
+    flags = read_flags([word.format(file=file) for word in words])
+    assert flags == Flags("org/m", {"max_model_len": 99, "dtype": "half"})
+
+
+def test_the_command_line_wins_over_the_file(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("model: a\nserved-model-name: [x, y]\ndtype: half")
+    flags = read_flags(["b", "--dtype", "float", "--config", str(file)], default_model="c")
+    assert flags == Flags("b", {"served_model_name": ["x", "y"], "dtype": "float"})
+    with pytest.raises(Refusal, match="Name the model"):
+        read_flags(["--quantization", "cpu_int4"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "model", ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+)
+def test_a_model_that_pools_is_measured(model, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(f"model: {model}")
+    command = [sys.executable, "-m", "cpu_backend.cli", "bench", "--json", "--config", file]
+    output = subprocess.check_output([*command, "--rounds=1", "--api-key", "secret"], text=True)
+    found = json.loads(output)
+    passages = found["cases"]["passages"]
+    assert passages["tokens_per_second"] == pytest.approx(200 * passages["texts_per_second"])
+    assert any("attention" in op for op in passages["op_seconds"]) and "secret" not in output
+    assert "texts/s" in bench.render(found)
 
 
 def test_decoding_is_timed_only_while_all_streams_do_it():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from cpu_backend.cli import server_flags
 from cpu_backend.cli.main import main
 from tests.host.machines import GIB, cgroup2, cpu_files, node_files, write
 
@@ -50,6 +51,27 @@ def test_flags_reach_vllm_untouched(root, capsys):
     assert line.endswith(
         """vllm serve 'my model' --hf-overrides '{"a": 1}' -tp 2 --per-request --dtype=half"""
     )
+
+
+def test_abbreviations_mean_what_they_do_to_vllm(root, capsys):
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    known = make_arg_parser(FlexibleArgumentParser())._option_string_actions
+    for flag, (short, _) in server_flags.SPELLINGS.items():
+        assert short is None or known[short] is known[flag]
+        for word in (flag[:end] for end in range(3, len(flag) + 1)):
+            meant = [word] if word in known else [each for each in known if each.startswith(word)]
+            assert server_flags.spells(word, flag) == (meant == [flag]), word
+    assert dry_run(capsys, "m", "--tensor-par=2", "--sysroot", root)[0].startswith(
+        "OMP_NUM_THREADS=4 "
+    )
+
+
+def test_a_server_that_would_not_load_the_plugin_is_not_started(monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    assert main(["serve", "--dry-run", "m"]) == 1
+    assert "Add cpu_backend to it" in capsys.readouterr().err
 
 
 def test_ranks_and_port_may_come_from_a_config_file(root, capsys, tmp_path):

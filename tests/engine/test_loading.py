@@ -125,11 +125,13 @@ def resident_bytes(field):
 def test_a_quantized_checkpoint_loads_in_its_packed_size_and_two_tensors(
     tmp_path, monkeypatch, scheme
 ):
+    from cpu_backend.plugin.server import footprint
     from cpu_backend.plugin.worker import CPUWorker
 
     peaks, load = [], CPUWorker.load_model
 
     def load_and_measure(worker):
+        footprint.trim_heap()  # What writing the checkpoint has freed would hide the peak.
         Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
         idle = resident_bytes("VmRSS")
         load(worker)

@@ -86,7 +86,7 @@ def test_a_plain_server_is_small_and_sleeps_when_idle(smol_server):
     complete(smol_server)
     [process] = engines(smol_server)
     assert process.memory_info().rss < 2.5e9
-    assert re.search(r"KV cache: .* will hold up to \d", smol_server.log())
+    assert re.search(r"Memory: .* now, and up to \d", smol_server.log())
 
     root = psutil.Process(smol_server.pid)
     family = [root, *root.children(recursive=True)]

@@ -21,6 +21,7 @@ from tests.distributed.support import (
 from tests.engine.servers import process, server
 from tests.engine.support import SMOL
 
+KEPT = {"artifacts", "digests", "entries"}
 STAGES = {
     "configuring": "Resolved architecture",
     "loading": "Loading safetensors",
@@ -72,7 +73,7 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
         left = [path for path in Path(scratch).rglob("*") if path.suffix != ".lock"]
         assert [path for path in left if path.name.startswith("vllm") or not path.is_dir()] == []
     assert_no_file_stays(shared)
-    assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= {"artifacts", "entries"}
+    assert {path.parent.name for path in tmp_path.glob("store/*/*")} <= KEPT
 
 
 def _engine_of(running):

@@ -55,7 +55,17 @@ def test_a_checkpoint_that_changes_in_place_misses(tmp_path):
     assert (file.stat().st_ino, file.stat().st_size) == (status.st_ino, status.st_size)
     run, after = started(model, tmp_path)
     assert run.hits == (False, False) and after != before
+    assert run.said("do not serve. Changed: the contents of the checkpoint")
     assert errors(after, reference_logprobs(model, after)).max() < 1e-3
+
+
+def test_a_checkpoint_that_is_touched_or_named_otherwise_hits(filled, monkeypatch):
+    model, root = Path(filled[0]), filled[1]
+    for file in model.iterdir():
+        file.chmod(0o664)
+        file.touch()
+    monkeypatch.chdir(model.parent)
+    assert started(f"./{model.name}", root)[0].hits == (True, True)
 
 
 def test_each_variant_has_its_own_entry(filled, variant):
@@ -107,7 +117,7 @@ def test_each_shard_has_its_own_key(filled, monkeypatch):
     with start(*filled) as run:
 
         def identify():
-            return entry_id(weights_key(run.worker.vllm_config, run.worker.get_model(), []))
+            return entry_id(weights_key(run.worker.vllm_config, run.worker.get_model(), ""))
 
         ids = {identify()}
         for group in (get_tp_group(), get_pp_group()):
@@ -139,4 +149,4 @@ def test_a_model_that_computes_more_as_it_loads_is_not_stored(tmp_path, monkeypa
 
     monkeypatch.setattr(Qwen3ForCausalLM, "load_weights", load_and_derive)
     run, _ = started(tiny_model(tmp_path / "model", "qwen3"), tmp_path)
-    assert run.said("so it is not stored") and not (tmp_path / "store").exists()
+    assert run.said("so it is not stored") and not list(tmp_path.glob("store/[ae]*/*"))

@@ -218,3 +218,23 @@ def test_a_later_version_and_a_damaged_tensor_are_refused():
     del tensors["model.embed_tokens.weight.scales"]
     with pytest.raises(Refusal, match=r"embed_tokens\.weight in this export are missing"):
         list(exported.join(tensors.items(), 2, torch.float32, lambda _: None))
+
+
+@full
+def test_the_servers_config_file_names_the_model_and_format(tmp_path, capsys):
+    model, file = small.small_model(tmp_path / "model", "qwen3"), tmp_path / "server.yaml"
+    file.write_text(f"model: {model}\nquantization: CPU_INT8\nport: 9000\n")
+    command = [
+        sys.executable,
+        "-m",
+        "cpu_backend.cli",
+        "export",
+        "--config",
+        file,
+        tmp_path / "out",
+    ]
+    assert "of cpu_int8 weights" in subprocess.check_output(command, text=True)
+    file.write_text(f"model: {model}\nquantization: fp8\n")
+    with pytest.raises(SystemExit):
+        main(["export", str(tmp_path / "other"), f"--config={file}"])
+    assert "must be cpu_int8 or cpu_int4" in capsys.readouterr().err

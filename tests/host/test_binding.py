@@ -56,7 +56,7 @@ def test_pinning_covers_later_threads_and_can_be_undone(rank, binding):
 def test_the_kernel_shows_our_memory_policy(rank, binding):
     if not Path("/proc/self/numa_maps").exists() or policy() != "default":
         pytest.skip("needs a NUMA kernel, and no inherited policy")
-    if warning := binding.restrict_memory():
+    if warning := binding.restrict_memory(nodes=2):
         pytest.skip(warning)
     assert policy().startswith(f"bind:{rank.memory_nodes[0]}")
     assert not mempolicy.is_default()
@@ -64,12 +64,15 @@ def test_the_kernel_shows_our_memory_policy(rank, binding):
     assert policy() == "default"
 
 
-@pytest.mark.parametrize(("code", "warns"), [(errno.EPERM, True), (errno.ENOSYS, False)])
-def test_a_forbidden_memory_policy_is_only_a_warning(binding, monkeypatch, code, warns):
+@pytest.mark.parametrize(
+    ("code", "nodes", "warns"),
+    [(errno.EPERM, 2, True), (errno.EPERM, 1, False), (errno.ENOSYS, 2, False)],
+)
+def test_a_forbidden_memory_policy_is_only_a_warning(binding, monkeypatch, code, nodes, warns):
     class Denying:
         def syscall(self, *_arguments):
             ctypes.set_errno(code)
             return -1
 
     monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: Denying())
-    assert ("SYS_NICE" in (binding.restrict_memory() or "")) == warns
+    assert ("SYS_NICE" in (binding.restrict_memory(nodes) or "")) == warns

@@ -65,8 +65,8 @@ def spoil(directory, kernel):
 def run_doctor(directory, **environ):
     """In a process of its own, since a process can hold only one runtime."""
     script = (
-        "import pathlib, sys; from cpu_backend.cli import doctor, main;"
-        "doctor.DIRECTORY = pathlib.Path(sys.argv[1]); sys.exit(main.main(['doctor', '--json']))"
+        "import pathlib, sys; from cpu_backend.cli import findings, main;"
+        "findings.DIRECTORY = pathlib.Path(sys.argv[1]); sys.exit(main.main(['doctor', '--json']))"
     )
     command = [sys.executable, "-c", script, directory]
     return subprocess.run(command, env=os.environ | environ, capture_output=True, text=True)
@@ -151,7 +151,8 @@ def test_doctor_explains_a_dropped_variant(copy):
 
 
 def test_doctor_notices_missing_libraries(tmp_path):
-    assert "libraries are missing" in run_doctor(tmp_path).stdout
+    done = run_doctor(tmp_path)
+    assert done.returncode == 1 and "libraries are missing" in done.stdout
 
 
 def test_the_build_drops_only_what_the_compiler_lacks(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "environment.sh"
-PROVIDE = "provide demo 'the demo' -r requirements/vllm.txt"
+PROVIDE = "provide demo 'the demo' -m pip install -r requirements/vllm.txt"
 
 pytestmark = pytest.mark.full
 

@@ -1,6 +1,7 @@
 """One test for each patch in compat/patches.py. When one fails, vLLM has changed: drop it."""
 
 import dataclasses
+import importlib
 import inspect
 import runpy
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from vllm.v1.worker import utils
 from vllm.v1.worker.cpu.attn_utils import init_kv_cache
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.compat import patches
+from cpu_backend.plugin.compat import log_filters, patches
 from cpu_backend.plugin.compat.patching import Patch, instead
 
 
@@ -212,3 +213,13 @@ def test_vllms_model_hooks_still_read_keys_without_asking():
     from vllm.model_executor.models import config
 
     assert "assert config.activation_function in" in inspect.getsource(config.NomicBertModelConfig)
+
+
+def test_vllm_still_refuses_tensors_in_shared_memory_to_a_forked_engine():
+    assert "torch_shm is known to fail without" in inspect.getsource(VllmConfig)
+
+
+@pytest.mark.parametrize(("module", "parts"), (log_filters.DROPPED | log_filters.DEMOTED).items())
+def test_vllm_still_logs_what_we_drop(module, parts):
+    source = inspect.getsource(importlib.import_module(module))
+    assert [part for part in parts if part not in source] == []

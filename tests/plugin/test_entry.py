@@ -8,8 +8,8 @@ import pytest
 
 import cpu_backend
 from cpu_backend.errors import Refusal
+from cpu_backend.host import versions
 from cpu_backend.plugin import entry
-from cpu_backend.plugin.compat import versions
 from tests.engine.servers import run_script
 
 

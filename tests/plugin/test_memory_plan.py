@@ -104,7 +104,8 @@ def plan(tmp_path, capfd):
         with inspecting_models_here():
             assert main(["plan", *words, *["--json"] * as_json]) == 0
         printed = capfd.readouterr().out
-        return json.loads(printed)["model"] if as_json else printed
+        # A log that vLLM sets up during this test keeps pytest's stream, and comes first.
+        return json.loads(printed.splitlines()[-1])["model"] if as_json else printed
 
     return run
 

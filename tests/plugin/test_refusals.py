@@ -1,5 +1,7 @@
 """What cannot run is refused while the configuration is built, before any weight is read."""
 
+import logging
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -31,6 +33,25 @@ def test_defaults_suit_a_cpu(tmp_path):
     assert not config.scheduler_config.async_scheduling
 
 
+@pytest.fixture
+def logged(caplog):
+    logging.getLogger("vllm").addHandler(caplog.handler)
+    yield caplog
+    logging.getLogger("vllm").removeHandler(caplog.handler)
+
+
+@pytest.mark.parametrize(("given", "used"), [(1, 32), (16, 32), (48, 64), (128, 128)])
+def test_a_block_size_is_rounded_up_with_one_line(tmp_path, logged, given, used):
+    assert configure(tmp_path, block_size=given).cache_config.block_size == used
+    assert logged.text.count(f"--block-size {given} is rounded up to {used}") == (given != used)
+
+
+def test_enforce_eager_gets_one_warning_that_names_its_cost(tmp_path, logged):
+    configure(tmp_path, enforce_eager=True).__post_init__()
+    (warning,) = (each for each in logged.records if each.levelno >= logging.WARNING)
+    assert "--enforce-eager turns off replay" in warning.getMessage()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(("variant", "wide"), [("avx2", "float32"), ("amx", "bfloat16")])
 def test_auto_narrows_float32_only_where_bfloat16_is_multiplied(
@@ -54,7 +75,6 @@ def test_auto_keeps_the_dtype_of_a_pooling_model(tmp_path, monkeypatch, dtype, v
     [
         ({"kv_cache_dtype": "fp8_inc"}, "--kv-cache-dtype fp8_inc.*Use auto.*fp8_e5m2"),
         ({"quantization": "cpu_repacked"}, "no quantized weights to repack"),
-        ({"block_size": 16}, "--block-size 16.*multiple of 32"),
         ({"quantization": "fp8"}, "fp8 quantization.*cpu_int8"),
         ({"compilation_config": {"mode": 3}}, "VLLM_COMPILE.*--compilation-config"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend FLASH_ATTN"),
@@ -86,7 +106,7 @@ def test_auto_keeps_the_dtype_of_a_pooling_model(tmp_path, monkeypatch, dtype, v
             },
             "not support kv_cache_dtype",
         ),
-        ({"enable_dbo": True, "block_size": 8}, "(?s)--enable-dbo.*--block-size 8"),
+        ({"enable_dbo": True, "kv_cache_dtype": "fp8_inc"}, "(?s)--enable-dbo.*fp8_inc"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )

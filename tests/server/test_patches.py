@@ -46,3 +46,15 @@ def test_vllm_still_leaves_it_to_pytorch_where_a_store_listens():
 
 def test_the_publisher_of_events_still_connects_to_a_named_host():
     assert not inspect.unwrap(ZmqEventPublisher._is_bind_endpoint)("tcp://127.0.0.1:5557")
+
+
+def test_vllm_still_admits_requests_to_a_sleeping_engine():
+    assert "sleep" not in inspect.getsource(AsyncLLM.check_admission)
+
+
+def test_vllm_still_looks_for_others_on_its_port_as_it_stops():
+    assert "process.cmdline()" in inspect.getsource(launcher.serve_http)
+
+
+def test_vllm_still_ignores_the_hard_limit_on_files():
+    assert "(target_soft_limit, current_hard)" in inspect.getsource(launcher.set_ulimit)

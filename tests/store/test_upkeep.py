@@ -160,3 +160,34 @@ def test_the_command_imports_neither_torch_nor_vllm(store):
     command = [sys.executable, "-X", "importtime", "-m", "cpu_backend.cli", "cache", "list"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "cpu_backend.store" in imports and "torch" not in imports and "vllm" not in imports
+
+
+@pytest.mark.parametrize(
+    ("typed", "removed"),
+    [
+        (["org/Chat"], {"org/Chat"}),
+        (["--model", " ORG/chat "], {"org/Chat"}),
+        (["--config", "server.yaml"], {"org/Chat"}),
+        (["org/Chat-GGUF:q8_0"], {"org/Chat-GGUF/chat-Q8_0.gguf"}),
+        (["org/Chat-GGUF"], {"org/Chat-GGUF/chat-Q8_0.gguf", "org/Chat-GGUF/chat-Q4_0.gguf"}),
+        (["./deleted/"], {"{folder}/deleted"}),
+        (["org"], set()),
+        ([""], set()),
+    ],
+)
+def test_one_model_can_be_removed(tmp_path, monkeypatch, capsys, typed, removed):
+    monkeypatch.setenv(settings.CACHE_DIR, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    Path("server.yaml").write_bytes(b"\xef\xbb\xbfmodel: 'org/Chat'\r\nport: 1\r\n")
+    store = Store(tmp_path, 1 << 30)
+    names = {"org/Chat", "org/Chat-GGUF/chat-Q8_0.gguf", "org/Chat-GGUF/chat-Q4_0.gguf"}
+    names |= {str(tmp_path), f"{tmp_path}/deleted"}
+    for name in names:
+        for kind in ("weights", "programs"):
+            store.save(
+                {"kind": kind, "model": name}, {"own": name.encode(), "common": b"c"}
+            ).close()
+    assert main(["cache", "prune", *typed]) == (0 if removed else 1)
+    assert names - models(store) == {name.format(folder=tmp_path) for name in removed}
+    assert len(upkeep.survey(store.folder).artifacts) == len(models(store)) + 1
+    assert removed or "It has: /" in capsys.readouterr().err

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from vllm.logger import init_logger
 
 from cpu_backend.host import settings
-from cpu_backend.store import Damaged, Key, Lease, Mapped, Store
+from cpu_backend.plugin.artifacts.misses import what_changed
+from cpu_backend.store import Damaged, Key, Lease, Mapped, Store, upkeep
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -19,6 +20,8 @@ class StoreClient:
     def __init__(self, cpus: Collection[int], memory_nodes: Collection[int]) -> None:
         self.memory_nodes = memory_nodes
         self.store = Store(settings.cache_dir(), settings.cache_size(), cpus)
+        self.hits = dict.fromkeys(("weights", "programs"), 0)
+        self.misses = dict(self.hits)
         self._level = logging.WARNING
 
     @property
@@ -26,13 +29,23 @@ class StoreClient:
         return self.store.cap > 0
 
     def load(self, key: Key) -> Lease | None:
+        lease = None
         try:
-            return self.store.load(key)
+            lease = self.store.load(key)
+            if lease is None and not any(self.misses.values()):  # Later misses follow from it.
+                self._explain_miss(key)
         except Damaged as damage:
             self.report_damage(damage)
         except OSError as error:
             self._report(f"cannot be read, so the {key['kind']} must be made again: {error}.")
-        return None
+        (self.hits if lease else self.misses)[key["kind"]] += 1
+        return lease
+
+    def _explain_miss(self, key: Key) -> None:
+        records = upkeep.survey(self.store.folder).records
+        if changes := what_changed(key, (each.entry.key for each in records if each.entry)):
+            kind = "recorded steps" if key["kind"] == "programs" else key["kind"]
+            logger.info("The stored %s of this model do not serve. Changed: %s", kind, changes)
 
     def save(
         self,

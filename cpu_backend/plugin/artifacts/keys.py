@@ -5,7 +5,6 @@ import gc
 import hashlib
 import importlib.metadata
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,53 +18,47 @@ import cpu_backend
 from cpu_backend.kernels import library
 from cpu_backend.plugin.loader import token_head
 from cpu_backend.store import Key
+from cpu_backend.store.checkpoints import model_name
 
 _PACKAGE = Path(cpu_backend.__file__).parent
 _PACKAGES = ("torch", "transformers", "vllm")
+# These say where a model was found, which differs offline. The fingerprint says what it is.
+_PLACES = ("model", "model_weights", "revision", "_name_or_path", "_commit_hash")
 
 
-def weights_key(config: VllmConfig, model: torch.nn.Module, files: Iterable[str]) -> Key:
-    """For a model that has been built and not yet loaded from `files`."""
+def weights_key(config: VllmConfig, model: torch.nn.Module, checkpoint: str) -> Key:
+    """For a model that has been built, and not yet loaded from the files with that fingerprint."""
     settings, tensor, pipeline = config.model_config, get_tp_group(), get_pp_group()
     classes = {base for module in model.modules() for base in type(module).__mro__}
     modules = (sys.modules.get(each.__module__) for each in classes)
     sources = [getattr(module, "__file__", None) for module in modules]
     shapes = {name: (str(t.dtype), t.shape) for name, t in model.state_dict().items()}
+    described = _without_places(settings.hf_config.to_dict())
     return {
         "kind": "weights",
-        "model": settings.model_weights or settings.model,
-        "checkpoint": checkpoint_identity(files),
+        "model": model_name(settings.model_weights or settings.model),
+        "checkpoint": checkpoint,
         "quantization": settings.quantization,
         "dtype": str(settings.dtype).removeprefix("torch."),
         "shard": [[group.rank_in_group, group.world_size] for group in (tensor, pipeline)],
         "variant": library.variant(),
         # The layout is whatever this library packs, so no number has to be kept up to date.
         "layout": _hash_files([library.variant_path()]),
-        "config": _hash(
-            [settings.hf_config.to_dict(), config.load_config.model_loader_extra_config, shapes]
-        ),
+        "config": _hash([described, config.load_config.model_loader_extra_config, shapes]),
         "task": [settings.runner_type, settings.convert_type, token_head.token_ids(settings)],
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
         "source": _hash_files([*filter(None, sources), *_PACKAGE.rglob("*.py")]),
     }
 
 
-def checkpoint_identity(files: Iterable[str]) -> str:
-    """Reads no file. The change time cannot be set back, so an edit in place always shows."""
-    statuses = {os.path.realpath(file): os.stat(file) for file in files}
-    return _hash(
-        {path: (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses.items()}
-    )
-
-
 def program_key(config: VllmConfig, weights: Key, traced: Iterable[str], buffers: object) -> Key:
     """`traced` are the source files that a step runs, and `buffers` describes the runner's."""
-    environment, configuration, *_ = compute_env_and_config_hashes(config)
+    environment, _, _, options = compute_env_and_config_hashes(config)
     return {
         **weights,
         "kind": "programs",
         "environment": environment,
-        "engine": configuration,
+        "engine": {part: _hash(_without_places(each)) for part, each in options.items()},
         "buffers": _hash(buffers),
         "traced": _hash_files([*traced, library.PATH]),
     }
@@ -87,6 +80,12 @@ def files_run_by(step: Callable[[], object]) -> set[str]:
         if collecting:
             gc.enable()
     return files
+
+
+def _without_places(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {str(k): _without_places(each) for k, each in value.items() if k not in _PLACES}
 
 
 def _hash_files(paths: Iterable[str | Path]) -> str:

@@ -21,6 +21,7 @@ from cpu_backend.plugin.artifacts import keys
 from cpu_backend.plugin.artifacts.client import Contents, StoreClient
 from cpu_backend.plugin.artifacts.matrices import Matrices, view
 from cpu_backend.store import Damaged, Key, Lease, Mapped, Store
+from cpu_backend.store.checkpoints import fingerprint
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -88,7 +89,7 @@ class WeightArtifacts:
             return
         state = {name: t for name, t in model.state_dict(keep_vars=True).items() if t.numel()}
         self._checkpoint = files()
-        self.key = keys.weights_key(self.config, model, self._checkpoint)
+        self.key = keys.weights_key(self.config, model, self._fingerprint())
         self._lease = self.client.load(self.key)
         labels = {label.split()[0]: label for label in self._lease.names} if self._lease else {}
         if self._lease and not labels.keys() >= state.keys():
@@ -126,9 +127,12 @@ class WeightArtifacts:
         copy.keep(holder)
         return copy
 
+    def _fingerprint(self) -> str:
+        return fingerprint(self.client.store, self._checkpoint)
+
     def _save(self, key: Key) -> None:
         try:
-            unchanged = keys.checkpoint_identity(self._checkpoint) == key["checkpoint"]
+            unchanged = self._fingerprint() == key["checkpoint"]
         except OSError:
             unchanged = False
         if not unchanged:

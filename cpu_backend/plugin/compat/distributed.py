@@ -10,21 +10,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 import zmq
 
+from cpu_backend.host import queues
 from cpu_backend.plugin.compat.patching import Original
 
 if TYPE_CHECKING:
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue, SpinCondition
 
-_QUEUE_CHUNK_BYTES, _QUEUE_CHUNKS = 256 << 10, 10
-QUEUE_BYTES = (_QUEUE_CHUNK_BYTES + 4096) * _QUEUE_CHUNKS
-"""The most that one of vLLM's message queues takes of /dev/shm."""
 _SHARED_BACKEND = "shared_gloo"
 
 
 def make_small_queue(construct: Original, *args: object, **kwargs: object) -> None:
     """Larger messages go by socket."""
     call = inspect.signature(construct).bind(*args, **kwargs)
-    call.arguments.update(max_chunk_bytes=_QUEUE_CHUNK_BYTES, max_chunks=_QUEUE_CHUNKS)
+    call.arguments.update(max_chunk_bytes=queues.CHUNK_BYTES, max_chunks=queues.CHUNKS)
     construct(*call.args, **call.kwargs)
 
 

@@ -59,6 +59,14 @@ def keep_attention_backend(run_model_hooks: Original, config: VllmConfig) -> Non
         attention.backend = chosen
 
 
+def spawn_for_shared_tensors(verify: Original, model: ModelConfig, *args: object) -> None:
+    from cpu_backend.plugin import entry
+
+    verify(model, *args)
+    if model.multimodal_config and model.multimodal_config.mm_tensor_ipc == "torch_shm":
+        entry.spawn_engines()
+
+
 def take_inputs_wakefully(take_inputs: Original, engine: EngineCoreProc) -> None:
     """Python runs signal handlers between bytecodes, so the wait must end now and then."""
     engine.input_queue.get = functools.partial(_get_in_short_waits, engine.input_queue)

@@ -27,7 +27,13 @@ _QUEUES = "vllm.distributed.device_communicators.shm_broadcast"
 
 # These groups are installed for good.
 
-PARSER = (
+EARLY = (
+    Patch(
+        "vllm.utils.import_utils:has_triton_kernels",
+        instead(lambda: False),
+        "vLLM imports its own copy of these GPU kernels, and logs errors if Triton is absent.",
+        required=False,
+    ),
     Patch(
         "vllm.utils.argparse_utils:FlexibleArgumentParser.parse_args",
         around(command_line.parse_and_check),
@@ -53,6 +59,11 @@ ENGINE = (
         around(engine.note_default_step),
         "The default step is sized for a GPU. Platform hooks see it only once it is filled in, "
         "when a user's choice can no longer be told from it.",
+    ),
+    Patch(
+        "vllm.config.model:ModelConfig.verify_with_parallel_config",
+        around(engine.spawn_for_shared_tensors),
+        "vLLM refuses `--mm-tensor-ipc torch_shm` to a forked engine, before any platform hook.",
     ),
     Patch(
         "vllm.v1.engine.core:EngineCoreProc._process_input_queue",
@@ -258,6 +269,24 @@ SERVER = (
         around(server.run_beside_the_engine),
         "A server whose engine has died stops with status 0, so nothing restarts it. And no hook "
         "runs in the server's process alone, once the engine has been forked from it.",
+    ),
+    Patch(
+        "vllm.v1.engine.async_llm:AsyncLLM.check_admission",
+        around(server.refuse_while_asleep),
+        "A request to a sleeping server waits for ever. Middleware cannot tell which routes need "
+        "the model.",
+    ),
+    Patch(
+        "vllm.entrypoints.launchers.launcher:bind_server_socket",
+        around(server.keep_socket_from_engines),
+        "The server binds its port before the engine is forked. As it stops, it looks for whoever "
+        "else has the port, and fails if that process ends meanwhile.",
+    ),
+    Patch(
+        "vllm.entrypoints.launchers.launcher:set_ulimit",
+        around(server.raise_file_limit),
+        "Under a hard limit below 65,535 files, vLLM warns and does not raise the soft one.",
+        required=False,
     ),
     Patch(
         "vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",

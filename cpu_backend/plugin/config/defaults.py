@@ -1,10 +1,14 @@
 """The changes that a CPU needs in vLLM's configuration. vLLM may apply them more than once."""
 
+import os
+
 from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
 
-from cpu_backend.host import settings
+from cpu_backend.host import checks, settings
 from cpu_backend.kernels import native
+from cpu_backend.kernels.attention import BLOCK_MULTIPLE
 from cpu_backend.plugin import entry
 from cpu_backend.plugin.compat import patches
 from cpu_backend.plugin.config import default_drafter, plugin_config, resources, unsupported
@@ -13,13 +17,19 @@ from cpu_backend.plugin.distributed import executors
 from cpu_backend.plugin.runner import inductor
 from cpu_backend.plugin.server import tmpdir
 
+logger = init_logger(f"vllm.{__name__}")
+
 WORKER = "cpu_backend.plugin.worker.CPUWorker"
 _TRACKING_FORMATS = ("auto", "hf", "mistral", "pt", "safetensors")
 
 
 def apply_defaults(config: VllmConfig) -> None:
     """Runs before vLLM fills in its own defaults, while the user's choices can still be seen."""
+    checks.require_valid_values(os.environ)
     unsupported.refuse(config)
+    _round_block_size(config)
+    if config.model_config is not None and config.model_config.enforce_eager:
+        _warn_of_eager_steps(config)
     transfer = config.kv_transfer_config
     if transfer and not transfer.kv_connector_module_path:  # Only ExampleConnector gets this far.
         transfer.kv_connector_module_path = "cpu_backend.plugin.prefix_cache.file_connector"
@@ -59,11 +69,31 @@ def check_and_update(config: VllmConfig) -> None:
         patches.install(patches.LORA)
         # This gives every model the slots that take both forms of adapters for experts.
         config.lora_config.enable_mixed_moe_lora_format = True
-    settings.cache_size()  # Refuses a bad value before any process is started.
     native.load()
     resources.check(config)
     if entry.is_command() and not executors.uses_ray(config):  # Ray's hosts lack the folder.
         tmpdir.gather()
+    if entry.is_command():  # Without this, vLLM kills the engine as soon as it has told it to stop.
+        os.environ.setdefault(settings.EXIT_SECONDS, str(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS))
+
+
+def _round_block_size(config: VllmConfig) -> None:
+    cache = config.cache_config
+    if cache.user_specified_block_size and (short := -cache.block_size % BLOCK_MULTIPLE):
+        logger.info(
+            "--block-size %d is rounded up to %d, since attention works on tiles of %d tokens",
+            *(cache.block_size, cache.block_size + short, BLOCK_MULTIPLE),
+        )
+        cache.block_size += short
+
+
+def _warn_of_eager_steps(config: VllmConfig) -> None:
+    if plugin_config.read(config).memory_plan is None:  # Other processes check the config again.
+        logger.warning(
+            "--enforce-eager turns off replay and default drafts, so each token takes some 15 ms "
+            "of Python: a small model decodes several times slower. cpu-backend compiles nothing "
+            "at start-up, so remove the flag."
+        )
 
 
 def _scale_queries_by_position(model: ModelConfig | None) -> None:

@@ -1,6 +1,5 @@
 """Where vLLM meets host/: start-up checks, step size, binding of a rank, KV-cache budget."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -144,20 +143,23 @@ class RankResources:
         self._neighbours: Neighbours | None = None
         self._turn = (0, 1)
         self._private_before = _private_bytes()
+        self.planned_bytes = _resident_bytes() + MemoryPlan.read(config).demand.fixed
+        """The most that this process will hold. It is corrected when the KV cache is sized."""
         self._binding = binding.Binding(self._rank)
         RankResources.bound = self
         # numexpr reads this on import, which model code may be the first to ask for.
         os.environ.setdefault(names.NUMEXPR_CEILING, self._rank.env[names.NUMEXPR_CEILING])
         warnings = list(self._plan.warnings) if self._index == 0 else []
         if self._plan.sets_affinity:
-            warnings += filter(None, [self._binding.restrict_memory()])
+            warnings += filter(
+                None, [self._binding.restrict_memory(len(self._machine.allowed_nodes))]
+            )
         for warning in warnings:
             logger.warning_once(warning)
 
     def bind(self) -> None:
         """Size and pin the thread team, and report where the kernel says that it landed."""
         cpus = self._rank.cpus
-        logging.getLogger("vllm.utils.torch_utils").addFilter(_not_about_threads)
         team.release()  # threads from before the memory policy would not follow it
         torch.set_num_threads(len(cpus))
         self._configure_team(cpus)
@@ -237,25 +239,24 @@ class RankResources:
             self._binding.pin(team.thread_ids(), rank)
 
     @property
+    def threads(self) -> int:
+        return len(self._in_use.cpus)
+
+    @property
     def rank(self) -> RankPlan:
         return self._rank
 
     def kv_cache_bytes(self, mapped: int) -> int:
         """The cache's size, now that the weights are loaded: `mapped` bytes of them from files."""
-        resident = psutil.Process().memory_info().rss
         needs = MemoryPlan.read(self._config)
         weights = max(_private_bytes() - self._private_before - needs.allocated, 0) + mapped
         demand = replace(needs.demand, weights=weights)
         request = cache_request(self._config, self._settings)
         cache = kv_cache.size_cache(_known(self._rank.memory), demand, request)
-        logger.info(
-            "KV cache: %s (%s), committed as it is used. This process holds %s now, and will "
-            "hold up to %s.",
-            format_bytes(cache.size),
-            cache.reason,
-            format_bytes(resident),
-            format_bytes(resident + demand.fixed - weights - needs.allocated + cache.size),
-        )
+        to_come = demand.fixed - weights - needs.allocated + cache.size
+        self.planned_bytes = _resident_bytes() + to_come
+        size = format_bytes(cache.size)
+        logger.info("KV cache: %s (%s), committed as it is used", size, cache.reason)
         return round(cache.size * needs.target_share)
 
     def release(self) -> None:
@@ -281,11 +282,6 @@ def _release_bound() -> None:
 
 
 os.register_at_fork(after_in_child=_release_bound)
-
-
-def _not_about_threads(record: logging.LogRecord) -> bool:
-    """vLLM announces a cut to one thread, which suits GPUs and which we undo at once."""
-    return "Torch threads" not in str(record.msg)
 
 
 def _survey() -> tuple[Machine, Settings]:
@@ -316,6 +312,10 @@ def local_ranks(parallel: ParallelConfig) -> int:
 def _known(memory: Memory | None) -> Memory:
     assert memory is not None, "the memory of the host that we run on is always known"
     return memory
+
+
+def _resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def _private_bytes() -> int:

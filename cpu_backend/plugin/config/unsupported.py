@@ -6,7 +6,6 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from cpu_backend.errors import Refusal
-from cpu_backend.kernels.attention import BLOCK_MULTIPLE
 from cpu_backend.plugin.config import spec_decode_checks
 from cpu_backend.plugin.distributed import executors
 from cpu_backend.plugin.layers.attention import BYTE_CACHES
@@ -173,12 +172,6 @@ def _cache_problems(config: VllmConfig) -> Iterator[str]:
         yield (
             f"--kv-cache-dtype {cache.cache_dtype} is not supported. Use auto, which is the "
             f"model's {model_dtype}, or one of {', '.join(BYTE_CACHES)}."
-        )
-    if cache.user_specified_block_size and cache.block_size % BLOCK_MULTIPLE:
-        yield (
-            f"--block-size {cache.block_size} does not suit cpu-backend's attention kernel, which "
-            f"works on tiles of {BLOCK_MULTIPLE} tokens. Use a multiple of {BLOCK_MULTIPLE}, or "
-            "remove the flag."
         )
 
 

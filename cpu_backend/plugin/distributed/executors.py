@@ -1,16 +1,14 @@
 """What vLLM's executors need settled before they start any rank."""
 
 import importlib.metadata
-import shutil
 from collections.abc import Iterator
 
 from packaging.version import Version
 from vllm.config import VllmConfig
 
+from cpu_backend.host import queues
 from cpu_backend.host.units import format_bytes
-from cpu_backend.plugin.compat.distributed import QUEUE_BYTES
 
-_SHARED_MEMORY = "/dev/shm"
 # From this release on, RAY_AUTH_TOKEN alone guards every node. Older ones need RAY_AUTH_MODE too.
 _OLDEST_RAY = "2.61"
 
@@ -64,17 +62,12 @@ def _ray_problems() -> Iterator[str]:
 
 
 def _shared_memory_problems(config: VllmConfig) -> Iterator[str]:
-    """vLLM has a queue to all workers, one from each, and one within each tensor-parallel group."""
     parallel = config.parallel_config
-    queues = 1 + parallel.local_world_size + parallel.pipeline_parallel_size
-    needed = max(parallel.data_parallel_size_local, 1) * queues * QUEUE_BYTES
-    try:
-        free = shutil.disk_usage(_SHARED_MEMORY).free
-    except OSError:
-        free = 0
-    if free < needed:
+    needed = queues.bytes_needed(parallel.local_world_size, parallel.pipeline_parallel_size)
+    needed *= max(parallel.data_parallel_size_local, 1)
+    if (free := queues.bytes_free()) < needed:
         yield (
-            f"These ranks need {format_bytes(needed)} of {_SHARED_MEMORY} for their message "
+            f"These ranks need {format_bytes(needed)} of {queues.FOLDER} for their message "
             f"queues, but {format_bytes(free)} is free. Enlarge it (docker run --shm-size), or "
             "run a single rank, which needs none."
         )

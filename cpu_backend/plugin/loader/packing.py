@@ -29,6 +29,7 @@ from cpu_backend.plugin.loader.matrices import Matrix, Role, matrices_of
 from cpu_backend.plugin.quantization import methods
 from cpu_backend.plugin.quantization.scheme import CURE
 from cpu_backend.plugin.quantization.tensor import QuantizedTensor
+from cpu_backend.plugin.server import footprint
 
 Loader = Callable[..., object]
 Packed = Callable[[linear.PackedWeight, list[repack.Source], torch.Tensor], None]
@@ -177,6 +178,7 @@ class _Loading:
             self.weight.packed = linear.pack(self.weight.data, self._bits)
         else:
             self.weight.packed = self._repacked(index)
+            footprint.trim_heap()  # Or else the scratch of all sizes of matrices piles up.
         if self._packer.on_packed and self._row_index is not None:
             self._packer.on_packed(self.weight.packed, self._sources, self._row_index)
         self._free()

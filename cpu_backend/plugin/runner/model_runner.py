@@ -63,6 +63,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         for feature in self.features:
             feature.before_forward(batch, scheduled)
         to_send = self.graph.backbone(batch.num_tokens, batch.needs_python)
+        self.steps["eager" if batch.needs_python else self.step_mode()] += 1
         for feature in self.features:
             feature.after_forward(batch)
         self._scheduled = scheduled
@@ -93,6 +94,9 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         drafts = self._proposer.propose(sampled, self._step_seconds)
         self._seconds["drafting"] += perf_counter() - started
         return drafts
+
+    def step_mode(self) -> str:
+        return "replayed" if self.graph.replays_backbone() else self._unrecorded_mode
 
     def _update_states(self, scheduled: SchedulerOutput) -> None:
         self.input_batch.errors.clear()
@@ -147,6 +151,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self.req_states = RequestStates(
             self.max_num_reqs, self.max_model_len, self.max_num_tokens, self.vocab_size
         )
+        self._unrecorded_mode = "compiled" if inductor.wanted(config) else "eager"
+        self.steps = dict.fromkeys(("replayed", "eager", self._unrecorded_mode), 0)
         self._divided_cores = divided_cores
         self._samples = self.is_last_pp_rank and not self.is_pooling_model
         self._seconds: defaultdict[str, float] = defaultdict(float)

@@ -1,1 +1,1 @@
-"""What we add to vLLM's server: the default host, the key on every route, and request limits."""
+"""What we add to vLLM's server: closed defaults, request limits, probes and metrics."""

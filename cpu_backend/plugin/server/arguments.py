@@ -2,19 +2,24 @@
 
 import argparse
 import json
+import os
 import secrets
 
 from vllm import envs
 from vllm.logger import configure_logging_from_args, init_logger
 
 from cpu_backend.errors import Refusal
-from cpu_backend.host import config_file
+from cpu_backend.host import checks, config_file
 from cpu_backend.plugin.server import kv_events
 
 logger = init_logger(f"vllm.{__name__}")
 
 LOOPBACK = "127.0.0.1"
-_KEY_MIDDLEWARE = "cpu_backend.plugin.server.auth.RequireKey"
+# A request passes them from the last to the first.
+_MIDDLEWARE = (
+    "cpu_backend.plugin.server.probes.Probes",
+    "cpu_backend.plugin.server.auth.RequireKey",
+)
 
 
 def listens(parser: argparse.ArgumentParser) -> bool:
@@ -36,7 +41,7 @@ def _is_grpc(parser: argparse.ArgumentParser) -> bool:
 
 def set_defaults(parser: argparse.ArgumentParser) -> None:
     if _is_http(parser):  # The user's own middleware is appended to the default.
-        parser.set_defaults(host=LOOPBACK, middleware=[_KEY_MIDDLEWARE])
+        parser.set_defaults(host=LOOPBACK, middleware=list(_MIDDLEWARE))
         # With vLLM's seed of 0, all replicas would answer an unseeded prompt alike.
         parser.set_defaults(seed=secrets.randbits(32))
     elif _is_batch(parser):  # It falls back on --url where --host is not given.
@@ -93,11 +98,8 @@ def check_and_update(parser: argparse.ArgumentParser, args: argparse.Namespace) 
             "vLLM's gRPC server checks no key, so it would answer anyone. Serve HTTP, or remove "
             "--api-key and VLLM_API_KEY and guard the port by other means."
         )
-    if envs.VLLM_USE_RUST_FRONTEND and _is_http(parser):
-        raise Refusal(
-            "vLLM's Rust frontend would bypass cpu-backend's checks of keys and requests. Unset "
-            "VLLM_USE_RUST_FRONTEND."
-        )
+    if _is_http(parser):
+        checks.require_python_frontend(os.environ)
     if getattr(args, "data_parallel_multi_port_external_lb", False):
         raise Refusal(
             "--data-parallel-multi-port-external-lb spreads experts over replicas, which "

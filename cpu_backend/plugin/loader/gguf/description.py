@@ -34,7 +34,7 @@ _SAMPLING = {
 
 
 def folder_for(location: Location, with_tokenizer: bool) -> str:
-    """It is kept, because a large vocabulary takes seconds, and the store's keys have its path."""
+    """It is kept, because a large vocabulary takes seconds."""
     name = _name(location, with_tokenizer)
     for parent in (_kept_folders(), Path(_temporary_folders().name)):
         if parent and (parent / name).is_dir():
