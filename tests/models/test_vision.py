@@ -20,6 +20,7 @@ from vllm import SamplingParams
 from cpu_backend.plugin.runner.features import MRoPE
 from tests.engine.support import GPT2, engine, server
 from tests.models import media, small
+from tests.sweep.compare import Case
 
 MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 QWEN_PROMPT = f"Look: {''.join(MARKS[:3])} What is it?"
@@ -134,6 +135,21 @@ def test_media_that_the_model_cannot_take_fail_alone(qwen):
             beside, large = (each.outputs[0] for each in llm.generate(pictures, params))
             assert (large.finish_reason, list(large.token_ids)) == ("error", [])
             assert beside.token_ids == alone[1].outputs[0].token_ids
+
+
+def test_a_picture_whose_tokens_see_each_other_is_not_cut(tmp_path):
+    case = Case("Gemma3ForConditionalGeneration", tmp_path)
+    with engine(case.folder, **case.options()) as llm:
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        prompt = {"prompt": case.media.prompt, "multi_modal_data": {"image": case.items()[0]}}
+        params = SamplingParams(temperature=0, max_tokens=1, logprobs=4)
+        (alone,) = llm.generate(prompt, params)
+        picture = alone.prompt_token_ids.index(case.reference.config.image_token_id)
+        llm.reset_prefix_cache()
+        # The step ends two tokens into the picture.
+        filler = {"prompt_token_ids": [5] * (scheduler.max_num_scheduled_tokens - picture - 2)}
+        _, beside = llm.generate([filler, prompt], params, priority=[0, 1])
+    assert beside.outputs[0].logprobs == alone.outputs[0].logprobs
 
 
 def recording(seconds_apart):

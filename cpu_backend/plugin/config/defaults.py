@@ -37,6 +37,7 @@ def apply_defaults(config: VllmConfig) -> None:
     keep_to_one_table(config.model_config)
     _scale_queries_by_position(config.model_config)
     _keep_states_in_float32(config)
+    _keep_pictures_whole(config)
     default_drafter.choose(config)
     inductor.configure(config)
     # An enabled custom op calls a kernel that this wheel has only for GPUs. Disabled, it runs as
@@ -105,6 +106,13 @@ def _scale_queries_by_position(model: ModelConfig | None) -> None:
         original = rope["original_max_position_embeddings"]
         scaling = {"beta": beta, "original_max_position_embeddings": original}
         model.hf_text_config.llama_4_scaling = scaling
+
+
+def _keep_pictures_whole(config: VllmConfig) -> None:
+    """In Gemma 3 and its kin, a picture's tokens see each other, so one step must have them all."""
+    model = config.model_config
+    if model is not None and model.is_multimodal_model and model.is_mm_prefix_lm:
+        config.scheduler_config.disable_chunked_mm_input = True
 
 
 def _keep_states_in_float32(config: VllmConfig) -> None:
