@@ -110,6 +110,13 @@ def calls_in_next_step(llm: Any) -> list[str]:
     return counter.calls
 
 
+@torch.inference_mode()
+def meet_each_number_of_logits(worker: Any) -> None:
+    """The first step with a number makes a view for it, and that of drafts depends on the clock."""
+    for count in range(1, 2 * (1 + worker.vllm_config.num_speculative_tokens) + 1):  # Two requests.
+        worker.model_runner.graph.head([0] * count)
+
+
 def run(model: str, dtype: str, eager: bool, cache_groups: int = 1, **options: Any) -> Run:
     with engine(
         model,
@@ -125,6 +132,7 @@ def run(model: str, dtype: str, eager: bool, cache_groups: int = 1, **options: A
         **options,
     ) as llm:
         generations = play(llm)
+        llm.collective_rpc(meet_each_number_of_logits)
         submit(llm, "short", [3], max_tokens=9, temperature=0)
         submit(llm, "long", [4] * (2 * STEP + 3), max_tokens=9, top_k=20, top_p=0.9)
         llm.llm_engine.step()
