@@ -26,8 +26,10 @@ from benchmarks import (
     overlap,
     python_time,
     ranks,
+    restart,
     scaling,
     serving,
+    several_models,
     soak,
     speculation,
     speed,
@@ -61,7 +63,9 @@ MEASUREMENTS = {
     "soak": (soak, soak.render, ["8-bit"]),
     "scaling": (scaling, scaling.render, ["8-bit"]),
     "cores": (cores, cores.render, ["4-bit"]),
-    "latency": (latency, latency.render, ["4-bit"]),
+    "latency": (latency, contest.render, ["4-bit"]),
+    "restart": (restart, contest.render, ["4-bit"]),
+    "models": (several_models, contest.render, ["4-bit"]),
 }
 
 
@@ -103,7 +107,6 @@ def _parser() -> argparse.ArgumentParser:
         add[name]("--ik", type=Path, metavar="FOLDER", help="of ik_llama.cpp's programs")
     add["kv-cache"]("--dtypes", nargs="+", choices=kv_cache.DTYPES, default=kv_cache.DTYPES)
     add["soak"]("--minutes", type=positive, default=20)
-    add["latency"]("--step-sizes", nargs="+", default=["auto"], help="tokens in one step")
     add["speculation"]("--config", metavar="JSON", help="a --speculative-config to try instead")
     add["speculation"]("--kinds", nargs="+", choices=speculation.KINDS, default=speculation.KINDS)
     add["speculation"]("--prompts", type=Path, default=speculation.PROMPTS)

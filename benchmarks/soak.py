@@ -1,25 +1,35 @@
-"""Mixed, cancelled and bad requests against a server whose KV cache is too small for them all."""
+"""Mixed, cancelled and bad requests against three models on one port, of which one is killed.
 
+The chat model drafts, and keeps prefixes on disk. Its KV cache is too small for all its requests.
+"""
+
+import os
 import random
 import re
 import time
 from argparse import Namespace
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import openai
+import psutil
 
 from benchmarks import ours
-from benchmarks.server import Server, serve
-from benchmarks.workspace import SMALL_MODEL, say, verdict
+from benchmarks.server import Server, serve_models
+from benchmarks.several_models import entries, texts
+from benchmarks.workspace import SMALL_MODEL, empty_store, say, verdict
 from cpu_backend.cli.bench_table import table
+from cpu_backend.host.settings import PREFIX_CACHE_SIZE, SPECULATION
+from cpu_backend.store.blocks import BlockFiles
 
 CONTEXT = 512
 FLAGS = (f"--max-model-len={CONTEXT}", "--num-gpu-blocks-override=14")
 MOST_GROWTH = 0.02
-_CLIENTS, _WARM_UP_SHARE = 8, 0.25
+_CLIENTS, _WARM_UP_SHARE, _KILL_SHARE = 8, 0.25, 0.1
+_DISK_BYTES = 256 << 20
 _PROBE = [{"role": "user", "content": "What is the capital of France?"}]
 
 _OPTIONS: list[dict[str, Any]] = [
@@ -80,47 +90,89 @@ def outcome(client: openai.OpenAI, model: str, body: dict[str, Any], chunks: int
     return "answered" if whole else f"FAULT: ended with {ends}"
 
 
-def _client(server: Server, model: str, seed: int, deadline: float) -> Counter[str]:
+@dataclass
+class Outage:
+    """When the chat model's server was killed."""
+
+    began: float | None = None
+
+    def explains(self, sent: float) -> bool:
+        """A request that comes later than it takes to notice a death waits for the restart."""
+        return self.began is not None and sent - 1 < self.began < time.monotonic()
+
+
+def _client(server: Server, model: str, seed: int, deadline: float, outage: Outage) -> Counter[str]:
     luck, seen = random.Random(seed), Counter[str]()
-    shared = random.Random(0).choices(range(100, 40000), k=128)
     with server.client() as client:
-        while time.monotonic() < deadline:
+        while (sent := time.monotonic()) < deadline:
+            shared = random.Random(luck.randrange(8)).choices(range(100, 40000), k=128)
             prompt = luck.choices(range(100, 40000), k=luck.choice([1, 8, 60, 250]))
             body = {"prompt": shared * luck.randrange(2) + prompt, "ignore_eos": True}
             body |= {"max_tokens": luck.choice([4, 30, 120]), **luck.choice(_OPTIONS)}
+            body["priority"] = luck.choice([0, 0, 0, -1, 1])
             chunks, allowed = luck.choice([None, None, 1, 10, 10**6]), {"answered", "cancelled"}
             if luck.random() < 0.15:
                 bad = luck.choice(REFUSED + EXTREME)
                 body, chunks = {"max_tokens": 8, **bad}, None
                 allowed = {"refused"} if bad in REFUSED else {"refused", "answered"}
             result = outcome(client, model, body, chunks)
-            seen[result if result in allowed else f"FAULT: {result}: {str(body)[-200:]}"] += 1
+            if "being restarted" in result and outage.explains(sent):
+                seen["ended by the kill"] += 1
+            else:
+                seen[result if result in allowed else f"FAULT: {result}: {str(body)[-200:]}"] += 1
     return seen
 
 
-def drive(server: Server, model: str, seconds: float) -> dict[str, Any]:
-    began, memory, probes = time.monotonic(), [], Counter[str]()
-    with server.client() as client, ThreadPoolExecutor(_CLIENTS) as pool:
+def _pooling_client(server: Server, name: str, deadline: float) -> Counter[str]:
+    """The first text is always the same, and so must its result be. Pauses let the model sleep."""
+    seen, expected, (first,) = Counter[str](), None, texts(1)
+    while time.monotonic() < deadline:
+        batch = [first, *texts(random.randrange(8))]
+        if name == "embed":
+            result = server.post("/v1/embeddings", {"model": name, "input": batch})["data"][0]
+        else:
+            body = {"model": name, "query": "cat", "documents": batch}
+            result = min(server.post("/rerank", body)["results"], key=lambda each: each["index"])
+        expected = expected or result
+        seen[f"{name} answered" if result == expected else f"FAULT: {name} changed its answer"] += 1
+        time.sleep(random.choice([0, 0, 0.5, 3]))
+    return seen
+
+
+def _kill_first_model(server: Server) -> None:
+    def is_its_server(process: psutil.Process) -> bool:
+        return any(str(each.laddr).endswith("/0/http") for each in process.net_connections("unix"))
+
+    next(filter(is_its_server, server.processes())).kill()
+
+
+def drive(server: Server, model: str, seconds: float, is_routed: bool = False) -> dict[str, Any]:
+    began, memory, probes, outage = time.monotonic(), [], Counter[str](), Outage()
+    with server.client() as client, ThreadPoolExecutor(_CLIENTS + 2) as pool:
 
         def probe() -> str:
             options: dict[str, Any] = {"messages": _PROBE, "temperature": 0, "max_tokens": 7}
             return client.chat.completions.create(model=model, **options).choices[0].message.content
 
-        expected = probe()
-        runs = [pool.submit(_client, server, model, n, began + seconds) for n in range(_CLIENTS)]
+        expected, end = probe(), began + seconds
+        runs = [pool.submit(_client, server, model, n, end, outage) for n in range(_CLIENTS)]
+        for name in ("embed", "rerank") if is_routed else ():
+            runs.append(pool.submit(_pooling_client, server, name, end))
         while not all(run.done() for run in runs):
             probes[probe()] += 1
             memory.append((time.monotonic() - began, server.memory()))
+            if is_routed and not outage.began and memory[-1][0] > _KILL_SHARE * seconds:
+                outage.began = time.monotonic()
+                _kill_first_model(server)
             time.sleep(1)
         outcomes = sum((run.result() for run in runs), Counter[str]())
     warm = [sizes for moment, sizes in memory if moment > _WARM_UP_SHARE * seconds]
     some = len(warm) // 10 + 1
-    preemptions = re.findall(r"^vllm:num_preemptions_total\S* (\S+)", server.get("/metrics"), re.M)
     return {
         "outcomes": dict(outcomes),
         "probe": expected,
         "probes": dict(probes),
-        "preemptions": round(sum(map(float, preemptions))),
+        "preemptions": round(server.metric("vllm:num_preemptions_total")),
         "memory": memory,
         "growth": {
             kind: [median(sizes[kind] for sizes in end) for end in (warm[:some], warm[-some:])]
@@ -132,9 +184,20 @@ def drive(server: Server, model: str, seconds: float) -> dict[str, Any]:
 def measure(options: Namespace) -> dict[str, Any]:
     model, rows = options.model or SMALL_MODEL, []
     for weight_format in options.formats:
-        with serve(model, [*ours.FORMATS[weight_format], *FLAGS]) as server:
-            say(f"Soaking for {options.minutes} minutes")
-            rows.append({"format": weight_format} | drive(server, model, 60 * options.minutes))
+        flags = [word for flag in FLAGS for word in flag.split("=")]
+        models = entries(model, [*ours.FORMATS[weight_format], *flags])
+        models["rerank"]["idle-seconds"] = 2
+        with empty_store() as folder:
+            os.environ |= {SPECULATION: "1", PREFIX_CACHE_SIZE: f"{_DISK_BYTES >> 20}MiB"}
+            with serve_models(models) as server:
+                say(f"Soaking for {options.minutes} minutes")
+                row = drive(server, "chat", 60 * options.minutes, is_routed=True)
+                row["restarts"] = server.metric("cpu_backend_model_restarts_total")
+                row["drafts"] = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+                hits = re.findall(r'_hits_total.*"kv_blocks".* (\S+)', server.get("/metrics"))
+            row["blocks"] = sum(map(float, hits))
+            row["disk"] = sum(BlockFiles(folder, _DISK_BYTES).sizes())
+            rows.append({"format": weight_format} | row)
     return {"model": model, "rows": rows}
 
 
@@ -145,6 +208,10 @@ def render(report: dict[str, Any]) -> str:
         cells = [
             *([name, str(n), verdict("FAULT" not in name)] for name, n in row["outcomes"].items()),
             ["preemptions", str(row["preemptions"]), verdict(row["preemptions"] > 0)],
+            ["restarts", f"{row['restarts']:.0f}", verdict(row["restarts"] == 1)],
+            ["accepted drafts", f"{row['drafts']:.0f}", verdict(row["drafts"] > 0)],
+            ["blocks read from disk", f"{row['blocks']:.0f}", verdict(row["blocks"] > 0)],
+            ["MiB on disk", str(row["disk"] >> 20), verdict(row["disk"] <= _DISK_BYTES)],
             [
                 "right probes",
                 f"{right} of {sum(probes.values())}",

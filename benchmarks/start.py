@@ -12,10 +12,17 @@ import psutil
 
 from benchmarks import ours
 from benchmarks.server import Server, serve
-from benchmarks.workspace import LARGE_MODEL, SMALL_MODEL, checkpoint, empty_store, run, verdict
+from benchmarks.workspace import (
+    EMBEDDER,
+    LARGE_MODEL,
+    SMALL_MODEL,
+    checkpoint,
+    empty_store,
+    run,
+    verdict,
+)
 from cpu_backend.cli.bench_table import table
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 IMPORT = "import vllm.entrypoints.launchers.api_server.entry"
 MOST_IMPORTS = 1.3
 MOST_EMBEDDER_BYTES = 1.1e9
@@ -65,8 +72,7 @@ def _embedder_bytes() -> int:
         for _ in range(2):
             with serve(EMBEDDER, []) as server:
                 server.post("/v1/embeddings", {"input": ["A text to embed."]})
-                first = psutil.Process(server.pid)
-                size = sum(p.memory_full_info().pss for p in (first, *first.children(True)))
+                size = server.proportional_bytes()
     return int(size)
 
 

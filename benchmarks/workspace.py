@@ -14,6 +14,8 @@ from cpu_backend.host.settings import CACHE_DIR, CACHE_SIZE
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 class BenchmarkError(RuntimeError):

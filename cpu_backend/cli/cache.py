@@ -13,6 +13,7 @@ from cpu_backend.errors import Refusal
 from cpu_backend.host import config_file, settings
 from cpu_backend.host.units import format_bytes
 from cpu_backend.store import Store, upkeep
+from cpu_backend.store.blocks import BlockFiles
 from cpu_backend.store.checkpoints import model_name
 
 _ID_LENGTH = 12
@@ -59,7 +60,12 @@ def _list(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], st
     header = ["entry", "kind", "model", "format", "variant", "size", "last used", "state"]
     lines = [table(header, [_row(entry) for entry in entries])] if entries else []
     lines.append(f"{store.folder.path}: {_totals(found)} of at most {format_bytes(store.cap)}")
+    prefixes = BlockFiles(settings.cache_dir(), 0)
+    if sizes := prefixes.sizes():
+        blocks = _count(len(sizes), "KV block", "KV blocks")
+        lines.append(f"{prefixes.path}: {blocks} of users' prompts, {format_bytes(sum(sizes))}")
     report = {"folder": str(store.folder.path), "entries": entries, "cap_bytes": store.cap}
+    report["prefix_bytes"] = sum(sizes)
     return report | {"artifacts": len(found.artifacts), "bytes": found.size}, "\n".join(lines)
 
 
@@ -85,7 +91,18 @@ def _prune(store: Store, options: argparse.Namespace) -> tuple[dict[str, Any], s
     in_use = sum(record.in_use for record in after.records)
     text = f"Removed {_count(removed, 'entry', 'entries')}, {format_bytes(freed)}."
     text += f" Left: {_totals(after)}" + (f"; {in_use} in use." if in_use else ".")
+    if model is None and (gone := _prune_prefixes(everything=not cap and bool(options.max_size))):
+        text += f" Also removed {format_bytes(gone)} of users' prompts."
     return {"removed_entries": removed, "freed_bytes": freed, "bytes": after.size}, text
+
+
+def _prune_prefixes(everything: bool) -> int:
+    """Their cap may be set for the server alone, so its absence here removes nothing."""
+    files = BlockFiles(settings.cache_dir(), 0 if everything else settings.prefix_cache_size())
+    before = sum(files.sizes())
+    if everything or files.cap:
+        files.prune()
+    return before - sum(files.sizes())
 
 
 def _model_to_remove(options: argparse.Namespace) -> str | None:

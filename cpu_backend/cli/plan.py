@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # Without a model, this command needs neither torch nor vLLM.
 
 def main(argv: Sequence[str]) -> int:
     parser = report.parser("plan", __doc__)
-    parser.usage = "%(prog)s [--json] [--sysroot DIR] [--ranks N | MODEL [vLLM flags]]"
+    parser.usage = "%(prog)s [--json] [--sysroot DIR] [--ranks N | --models FILE | MODEL [flags]]"
     parser.add_argument(
         "--ranks",
         type=int,
@@ -30,7 +30,10 @@ def main(argv: Sequence[str]) -> int:
         metavar="N",
         help="tensor x pipeline x data-parallel ranks on this machine (default: 1)",
     )
+    parser.add_argument("--models", metavar="FILE", help="that of `cpu-backend serve --models`")
     options, rest = parser.parse_known_args(argv)
+    if options.models is not None and (rest or options.ranks != 1):
+        parser.error("with --models, all models and their flags go into the file")
     if rest and options.ranks != 1:
         parser.error("with a model, give --tensor-parallel-size and its kin in place of --ranks")
     checks.require_valid_values(os.environ)
@@ -46,12 +49,18 @@ def main(argv: Sequence[str]) -> int:
         model, plan = None, place(machine, options.ranks, settings)
     problems = [*examine(machine, is_here, len(plan.ranks)).problems, *plan.warnings]
     problems += [model.obstacle] if model and model.obstacle else []
+    needs = {"model": _model_as_json(model)} if model else {}
+    lines = list(_model_as_text(model)) if model else []
+    if options.models is not None:
+        from cpu_backend.cli import models
+
+        needs, lines, obstacles = models.plan(options.models, machine)
+        problems += obstacles
     plan = replace(plan, warnings=tuple(dict.fromkeys(problems)))
     if options.json:
-        needs = {"model": _model_as_json(model)} if model else {}
         print(json.dumps(_as_json(machine, plan) | needs))
     else:
-        print("\n".join(_as_text(machine, plan, model)))
+        print("\n".join(_as_text(machine, plan, lines)))
     return 0
 
 
@@ -85,7 +94,6 @@ def _model_as_text(model: "ModelPlan") -> Iterator[str]:
     if rate := model.decode_tokens_per_second:
         yield f"This machine's memory bandwidth allows one stream up to {rate:.1f} tokens/s."
     yield f"Drafter: {model.drafter}."
-    yield ""
 
 
 def _as_json(machine: Machine, plan: Plan) -> dict[str, Any]:
@@ -108,7 +116,7 @@ def _as_json(machine: Machine, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _as_text(machine: Machine, plan: Plan, model: "ModelPlan | None") -> Iterator[str]:
+def _as_text(machine: Machine, plan: Plan, about_models: list[str]) -> Iterator[str]:
     yield from report.machine_map(machine, plan)
     yield ""
     for index, rank in enumerate(plan.ranks):
@@ -121,6 +129,6 @@ def _as_text(machine: Machine, plan: Plan, model: "ModelPlan | None") -> Iterato
         yield "  " + " ".join(f"{name}={value}" for name, value in rank.env.items())
     yield f"CPUs kept for the scheduler: {format_ids(plan.reserved_cpus)}"
     yield ""
-    if model is not None:
-        yield from _model_as_text(model)
+    if about_models:
+        yield from (*about_models, "")
     yield from report.problem_list(plan.warnings)

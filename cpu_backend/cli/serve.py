@@ -21,6 +21,10 @@ from cpu_backend.host.servers import Server, one_server, server_per_node
 
 
 def main(argv: Sequence[str]) -> int:
+    if any(word.partition("=")[0] == "--models" for word in argv):
+        from cpu_backend.cli import models
+
+        return models.serve(argv)
     parser = _parser()
     options, flags = parser.parse_known_args(argv)
     if not flags:
@@ -60,7 +64,8 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cpu-backend serve",
-        usage="%(prog)s [--numactl] [--per-node] [--dry-run] MODEL [vLLM flags]",
+        usage="%(prog)s [--numactl] [--per-node] [--dry-run] MODEL [vLLM flags]\n"
+        "       %(prog)s --models FILE [--help]",
         description=__doc__,
         allow_abbrev=False,
     )

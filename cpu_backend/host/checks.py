@@ -79,6 +79,7 @@ _READERS: tuple[Callable[[Environ], object], ...] = (
     names.activation,
     names.drafts_by_default,
     names.cache_size,
+    names.prefix_cache_size,
     names.start_method,
     names.launched_ranks,
     names.read_settings,

@@ -47,7 +47,7 @@ def read(path: str) -> dict[str, Any]:
         )
     options = {}
     for key, value in values.items():
-        flag = _flag(str(key))
+        flag = as_flag(str(key))
         if flag == FLAG:
             raise Refusal(f"{FLAG} {path} names another file, which vLLM would ignore. Merge them.")
         if flag == "--api-key":  # YAML would take the key 0123 for 83, and `no` for false.
@@ -56,7 +56,7 @@ def read(path: str) -> dict[str, Any]:
     return options
 
 
-def _flag(key: str) -> str:
+def as_flag(key: str) -> str:
     """Underscores stand for dashes, but not after a dot, where the fields of a JSON value begin."""
     name, dot, fields = key.lstrip("-").partition(".")
-    return f"--{name.replace('_', '-')}{dot}{fields}"
+    return f"--{name.replace('_', '-').lower()}{dot}{fields}"

@@ -15,6 +15,7 @@ ACTIVATION = "CPU_BACKEND"
 ISA = "CPU_BACKEND_ISA"
 CACHE_DIR = "CPU_BACKEND_CACHE_DIR"
 CACHE_SIZE = "CPU_BACKEND_CACHE_SIZE"
+PREFIX_CACHE_SIZE = "CPU_BACKEND_PREFIX_CACHE_SIZE"
 KV_CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 THREADS_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 RESERVED_CPUS = "VLLM_CPU_NUM_OF_RESERVED_CPU"
@@ -29,6 +30,7 @@ OMP_WAIT_POLICY = "OMP_WAIT_POLICY"
 NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 PRELOAD = "LD_PRELOAD"
 TARGET_DEVICE = "VLLM_TARGET_DEVICE"
+API_KEY = "VLLM_API_KEY"
 PLUGINS = "VLLM_PLUGINS"
 RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
@@ -107,6 +109,11 @@ def cache_size(environ: Mapping[str, str] = os.environ) -> int:
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     share = int(shutil.disk_usage(existing).total * _DEFAULT_SHARE_OF_DISK)
     return size_or_zero(environ, CACHE_SIZE, max(share, _LEAST_DEFAULT_CACHE_SIZE))
+
+
+def prefix_cache_size(environ: Mapping[str, str] = os.environ) -> int:
+    """The cap on KV blocks on disk. They hold what users wrote, so the default is none."""
+    return size_or_zero(environ, PREFIX_CACHE_SIZE, 0)
 
 
 def size_or_zero(values: Mapping[str, str], name: str, default: int) -> int:

@@ -1,5 +1,6 @@
 """What our commands share when they hand a model and its flags to vLLM."""
 
+import argparse
 import dataclasses
 import os
 import sys
@@ -20,18 +21,25 @@ class Flags:
     """The engine's other options, as far as they differ from the defaults."""
 
 
+def serve_parser() -> argparse.ArgumentParser:
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = make_arg_parser(FlexibleArgumentParser(usage="%(prog)s MODEL [vLLM flags]"))
+    parser.set_defaults(model=None)
+    return parser
+
+
 def read_flags(words: Sequence[str], default_model: str | None = None) -> Flags:
     """With the server's own parser, so that its files and abbreviations mean the same here."""
     path, rest = config_file.extract(words)
     with starting("with these flags"):
         from vllm import EngineArgs
-        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
+        from vllm.entrypoints.common.cli_args import validate_parsed_serve_args
 
         from cpu_backend.plugin.server.arguments import config_flags
 
-        parser = make_arg_parser(FlexibleArgumentParser(usage="%(prog)s MODEL [vLLM flags]"))
-        parser.set_defaults(model=None)
+        parser = serve_parser()
         # As in vLLM, the file's flags come after a leading model and before all else.
         lead = rest[:1] if rest and not rest[0].startswith("-") else []
         from_file = config_flags(parser, path) if path else []

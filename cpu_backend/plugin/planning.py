@@ -35,6 +35,13 @@ class ModelPlan:
     decode_tokens_per_second: float | None
     """Without drafts."""
     drafter: str
+    import_bytes: int
+    """Of the whole server."""
+    process_bytes: int
+    optional_bytes: int
+    """Of a drafter that nobody has asked for, and that a server short of memory does without."""
+    is_sized_by_user: bool
+    """Whether a flag or a variable sets the size of the KV cache."""
 
 
 def plan_model(flags: command.Flags, machine: Machine, timed: bool) -> ModelPlan:
@@ -43,7 +50,7 @@ def plan_model(flags: command.Flags, machine: Machine, timed: bool) -> ModelPlan
         from vllm import EngineArgs
         from vllm.usage.usage_lib import UsageContext
 
-        from cpu_backend.plugin.config import draft, resources
+        from cpu_backend.plugin.config import cache_sizes, draft, resources
         from cpu_backend.plugin.config.memory_plan import MemoryPlan
 
         with resources.planning_for(machine):
@@ -53,7 +60,8 @@ def plan_model(flags: command.Flags, machine: Machine, timed: bool) -> ModelPlan
     ranks = resources.local_ranks(config.parallel_config)
     footprint.trim_heap()
     footprint.drop_gpu_code()  # As a server does.
-    processes = psutil.Process().memory_info().rss // ranks + _SECOND_PROCESS_BYTES
+    imports = psutil.Process().memory_info().rss
+    processes = imports // ranks + _SECOND_PROCESS_BYTES
     demand = replace(needs.demand, working=needs.demand.working + processes)
     request = resources.cache_request(config, settings)
     placement = place(machine, ranks, settings, kv_cache.least_memory(demand, request))
@@ -72,9 +80,21 @@ def plan_model(flags: command.Flags, machine: Machine, timed: bool) -> ModelPlan
         # The stages of a pipeline take turns, so one stream has the cores of only one.
         bandwidth = _bandwidth(placement, config.parallel_config.tensor_parallel_size)
         rate = bandwidth and bandwidth / needs.streamed_bytes
-    length = config.model_config.max_model_len
-    sizes_and_limits = (demand, needs.request_bytes, length, cache, obstacle, rate)
-    return ModelPlan(placement, *sizes_and_limits, draft.describe(config))
+    drafter_weights = demand.drafter - cache_sizes.draft_state_bytes(config)
+    return ModelPlan(
+        placement,
+        demand,
+        request_bytes=needs.request_bytes,
+        request_tokens=config.model_config.max_model_len,
+        cache=cache,
+        obstacle=obstacle,
+        decode_tokens_per_second=rate,
+        drafter=draft.describe(config),
+        import_bytes=imports,
+        process_bytes=processes,
+        optional_bytes=drafter_weights if draft.is_default(config) else 0,
+        is_sized_by_user=request != kv_cache.CacheRequest(),
+    )
 
 
 def _bandwidth(placement: Plan, ranks: int) -> float | None:

@@ -1,5 +1,7 @@
-"""What we add to vLLM's scheduler."""
+"""What we add to any scheduler. `fairness/` and `prefix_cache/` build on it."""
 
+import copy
+import random
 from typing import Any
 
 from vllm.logger import init_logger
@@ -7,6 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.request import Request
 
 from cpu_backend.plugin.runner.failures import Errors, StepOutput
 
@@ -22,6 +25,25 @@ class CPUScheduler(Scheduler):
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (
                 self.scheduler_config.max_num_seqs + 1
             )
+        replica = self.parallel_config.data_parallel_index
+        self._seeds = random.Random(f"{self.vllm_config.model_config.seed}/{replica}")
+
+    def add_request(self, request: Request) -> None:
+        """Seeds are drawn in the order of arrival, since that of admission depends on the clock."""
+        if request.sampling_params is not None and request.sampling_params.seed is None:
+            request.sampling_params = copy.copy(request.sampling_params)  # Siblings share it.
+            request.sampling_params.seed = self._seeds.getrandbits(63)
+        super().add_request(request)
+
+    def lacks_adapter_slot(self, request: Request) -> bool:
+        if request.lora_request is None or self.lora_config is None:
+            return False
+        in_use = {each.lora_request.lora_int_id for each in self.running if each.lora_request}
+        return len(in_use | {request.lora_request.lora_int_id}) > self.lora_config.max_loras
+
+    def uncached_tokens(self, request: Request) -> int:
+        """What a waiting request would have to compute, if it were admitted now."""
+        return int(request.num_tokens - self.kv_cache_manager.get_num_cached_tokens(request))
 
     def update_draft_token_ids(self, drafts: DraftTokenIds) -> None:
         """A request that sat out a step loses its drafts: the new ones may take all the room."""
@@ -33,10 +55,10 @@ class CPUScheduler(Scheduler):
         self, scheduled: SchedulerOutput, output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         if isinstance(output, StepOutput) and output.errors:
-            self._fail(output.errors)
+            self.fail(output.errors)
         return super().update_from_output(scheduled, output)
 
-    def _fail(self, errors: Errors) -> None:
+    def fail(self, errors: Errors) -> None:
         for request_id, error in errors.items():
             request = self.requests.get(request_id)
             if request is None or request.is_finished():

@@ -54,6 +54,8 @@ class Sleeper:
         if set(tags) != {KV_CACHE}:
             logger.warning("Only %s can be discarded, not %s. Nothing changes.", KV_CACHE, tags)
             return
+        if disk_cache := self._worker.model_runner.disk_cache:
+            disk_cache.flush()
         storages = {cache.untyped_storage() for cache in self._worker.model_runner.kv_caches}
         pages.release(torch.empty(0, dtype=torch.uint8).set_(each) for each in storages)
         if cache_pages := self._worker.model_runner.cache_pages:
@@ -97,6 +99,7 @@ class Sleeper:
         self._loaded = True
 
     def _unload(self) -> None:
+        self._worker.model_runner.close_disk_cache()
         self._worker.model_runner.forget_recording()
         for weights in self._worker.all_weights():
             weights.discard()

@@ -28,7 +28,7 @@ from cpu_backend.plugin.artifacts.client import StoreClient
 from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.compat import patches
 from cpu_backend.plugin.compat.cuda_stubs import cuda_stubs
-from cpu_backend.plugin.config import resources
+from cpu_backend.plugin.config import plugin_config, resources
 from cpu_backend.plugin.distributed import communicator
 from cpu_backend.plugin.distributed.agreement import on_all_ranks
 from cpu_backend.plugin.distributed.groups import connecting_ranks
@@ -37,6 +37,7 @@ from cpu_backend.plugin.layers.stats import weight_stats
 from cpu_backend.plugin.loader import model_loader
 from cpu_backend.plugin.loader.shards.saving import save_shards
 from cpu_backend.plugin.lora.registry import AdapterRegistry
+from cpu_backend.plugin.prefix_cache.orders import Block
 from cpu_backend.plugin.runner import inductor
 from cpu_backend.plugin.runner.model_runner import CPUModelRunner
 from cpu_backend.plugin.server import footprint, tmpdir
@@ -126,6 +127,8 @@ class CPUWorker(Worker):
         if config.speculative_config:
             with cuda_stubs():
                 self.model_runner.start_drafting(self.weights)
+        if plugin_config.read(config).prefix_cache_bytes:
+            self.model_runner.keep_prefixes_on_disk(self.resources.rank.cpus)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         self.resources.restore_threads()
         footprint.trim_heap()
@@ -187,6 +190,7 @@ class CPUWorker(Worker):
     def status(self) -> dict[str, Any]:
         """The fields of a RankStatus."""
         runner, store, drafter = self.model_runner, self._client, self.drafter_report()
+        disk = runner.disk_cache
         status = RankStatus(
             replica=self.parallel_config.data_parallel_index,
             rank=self.rank,
@@ -200,11 +204,26 @@ class CPUWorker(Worker):
             drafter=drafter["name"],
             drafter_bytes=drafter["bytes"],
             store=str(store.store.folder.path) if store.enabled else None,
-            store_hits=store.hits,
-            store_misses=store.misses,
+            store_hits=store.hits | ({"kv_blocks": disk.hits} if disk else {}),
+            store_misses=store.misses | ({"kv_blocks": disk.misses} if disk else {}),
             is_asleep=self._sleeper.is_asleep,
         )
         return asdict(status)
+
+    def find_blocks(self, keys: list[bytes]) -> list[bytes]:
+        """Those that this rank has on disk."""
+        disk = self.model_runner.disk_cache
+        return disk.find(keys) if disk else []
+
+    def read_blocks(self, blocks: list[Block], reused: list[int], seconds: float) -> list[bool]:
+        self._sleeper.before_first_step()
+        runner = self.model_runner
+        if runner.disk_cache is None:
+            return [False]
+        runner.disk_cache.give_up(reused)
+        if runner.cache_pages is not None:
+            runner.cache_pages.claim_blocks({number for _, number in blocks})
+        return runner.disk_cache.read(blocks, seconds)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         self._adapters.add(lora_request, reread=lora_request.load_inplace)

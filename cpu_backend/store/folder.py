@@ -32,7 +32,7 @@ class Folder:
     def create(self) -> None:
         for folder in (self.path.parent, self.path):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        self.require_private()
+        require_private(self.path)
         for folder in (self.entries, self.artifacts, self.drafts, self.digests):
             folder.mkdir(0o700, exist_ok=True)
 
@@ -40,7 +40,7 @@ class Folder:
         """Raises OSError if it does, but cannot be trusted."""
         if not self.path.is_dir():
             return False
-        self.require_private()
+        require_private(self.path)
         return True
 
     def require_writable(self) -> None:
@@ -51,18 +51,6 @@ class Folder:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(nearest))
         if not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, "The folder is read-only", str(nearest))
-
-    def require_private(self) -> None:
-        """Whoever can write here chooses the model's weights."""
-        status = self.path.stat()
-        if status.st_uid != os.geteuid():
-            raise PermissionError(errno.EPERM, "The folder belongs to another user", str(self.path))
-        if status.st_mode & 0o077:
-            try:
-                self.path.chmod(status.st_mode & 0o700)
-            except OSError:  # As on a read-only mount, which only others' writing would spoil.
-                if status.st_mode & 0o022:
-                    raise
 
     @contextlib.contextmanager
     def draft(self, content: Any, mode: int) -> Iterator[Path]:
@@ -82,13 +70,30 @@ class Folder:
     @contextlib.contextmanager
     def lock(self, exclusive: bool, wait: bool = True) -> Iterator[None]:
         """Writers share this lock. Pruning holds it alone, since it would take their files."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS * wait
         with open(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
-            while not try_lock(file, exclusive):
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(errno.EBUSY, "Another process is writing to the store")
-                time.sleep(0.05)
+            wait_for_lock(file, exclusive, _PATIENCE_SECONDS * wait)
             yield
+
+
+def require_private(folder: Path) -> None:
+    """Whoever can write there chooses what the model computes with."""
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError(errno.EPERM, "The folder belongs to another user", str(folder))
+    if status.st_mode & 0o077:
+        try:
+            folder.chmod(status.st_mode & 0o700)
+        except OSError:  # As on a read-only mount, which only others' writing would spoil.
+            if status.st_mode & 0o022:
+                raise
+
+
+def wait_for_lock(file: BinaryIO, exclusive: bool, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not try_lock(file, exclusive):
+        if time.monotonic() >= deadline:
+            raise TimeoutError(errno.EBUSY, "Another process is writing to the store")
+        time.sleep(0.005)
 
 
 def try_lock(file: BinaryIO, exclusive: bool) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from tests.engine.hub import download
 
+COMMANDS = Path(sys.executable).parent
 _START_SECONDS = 600
 # Taken before any engine runs inside the test process, where it changes both.
 _ENVIRON = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
@@ -49,10 +50,15 @@ def server(
 ) -> Iterator[Server]:
     """`vllm serve` on a free loopback port, run through `launcher` if given, once it is healthy."""
     download(model)
+    command = [*launcher, COMMANDS / "vllm", "serve", model, "--host", "127.0.0.1", *flags]
+    with listening(command, env) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def listening(command: Sequence[str | Path], env: Mapping[str, str] | None) -> Iterator[Server]:
     port = _free_port()
-    vllm = str(Path(sys.executable).with_name("vllm"))
-    command = [*launcher, vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with process(command, env) as (child, log_path):
+    with process([*command, "--port", str(port)], env) as (child, log_path):
         running = Server(f"http://127.0.0.1:{port}", child, log_path)
         deadline = time.monotonic() + _START_SECONDS
         while not _healthy(running.url):

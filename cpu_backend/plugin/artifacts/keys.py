@@ -1,4 +1,4 @@
-"""All that decides the bytes of packed weights, and the ops of a recorded step."""
+"""All that decides the bytes of packed weights and of KV blocks, and the ops of a recorded step."""
 
 import cProfile
 import gc
@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
+from blake3 import blake3
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.parameter import BasevLLMParameter
 
 import cpu_backend
 from cpu_backend.kernels import library
@@ -62,6 +64,28 @@ def program_key(config: VllmConfig, weights: Key, traced: Iterable[str], buffers
         "buffers": _hash(buffers),
         "traced": _hash_files([*traced, library.PATH]),
     }
+
+
+def kv_origin(config: VllmConfig, facts: object) -> bytes:
+    """`facts` describe the weights and the cache's layout."""
+    environment, _, _, options = compute_env_and_config_hashes(config)
+    cache, media = config.cache_config, config.model_config.multimodal_config
+    settings = [
+        [_without_places(options[part]) for part in ("model", "lora", "attention")],
+        [cache.cache_dtype, cache.kv_cache_dtype_skip_layers],
+        media and [media.compile_factors(), media.video_pruning_rate, media.video_pruning_method],
+    ]
+    return bytes.fromhex(_hash([facts, settings, environment, _hash_files([library.PATH])]))
+
+
+def digest_of_weights(model: torch.nn.Module) -> str:
+    """Of a loaded model, for where no checkpoint's fingerprint stands for it."""
+    digest = blake3()
+    weight: BasevLLMParameter
+    for weight in model.state_dict(keep_vars=True).values():
+        values = weight.packed.data if hasattr(weight, "packed") else weight
+        digest.update(values.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def files_run_by(step: Callable[[], object]) -> set[str]:

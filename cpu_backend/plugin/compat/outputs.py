@@ -9,21 +9,10 @@ import torch
 from cpu_backend.plugin.compat.patching import Original
 
 if TYPE_CHECKING:
-    from vllm.config import SchedulerConfig
     from vllm.v1.engine import EngineCoreOutput
     from vllm.v1.engine.logprobs import LogprobsProcessor
     from vllm.v1.engine.output_processor import OutputProcessor, OutputProcessorOutput
     from vllm.v1.outputs import LogprobsLists
-
-
-def extend_scheduler(choose: Original, config: SchedulerConfig) -> type:
-    """Mix our scheduler into the one that vLLM has chosen."""
-    from cpu_backend.plugin.scheduler import CPUScheduler
-
-    chosen = choose(config)
-    if issubclass(CPUScheduler, chosen):
-        return CPUScheduler
-    return type(chosen.__name__, (CPUScheduler, chosen), {})
 
 
 def report_errors_offline(

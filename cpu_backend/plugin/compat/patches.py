@@ -16,6 +16,7 @@ from cpu_backend.plugin.compat import (
     lora,
     outputs,
     requests,
+    scheduling,
     server,
 )
 from cpu_backend.plugin.compat.patching import Patch, applied, around, install, instead
@@ -59,6 +60,13 @@ ENGINE = (
         around(engine.note_default_step),
         "The default step is sized for a GPU. Platform hooks see it only once it is filled in, "
         "when a user's choice can no longer be told from it.",
+    ),
+    Patch(
+        "vllm.config.model:DEFAULT_RENDERER_NUM_WORKERS",
+        instead(2),
+        "Each of vLLM's four holds a copy of the tokenizer, though one keeps up with a CPU. The "
+        "second serves the others while a request is slow to prepare.",
+        required=False,
     ),
     Patch(
         "vllm.config.model:ModelConfig.verify_with_parallel_config",
@@ -197,8 +205,8 @@ ENGINE = (
     ),
     Patch(
         "vllm.config:SchedulerConfig.get_scheduler_cls",
-        around(outputs.extend_scheduler),
-        "A runner cannot fail one request without our scheduler, and `scheduler_cls` holds only "
+        around(scheduling.extend_scheduler),
+        "Fair steps, and requests that fail alone, need our scheduler. `scheduler_cls` holds only "
         "one class, which the user or the model may have named already.",
     ),
     Patch(
@@ -217,6 +225,15 @@ ENGINE = (
         around(requests.check_prompt),
         "vLLM accepts prompt embeddings of any width and, for a multimodal model, tokens that have "
         "no embedding. Both end the engine. The platform's own check is not told the model.",
+    ),
+)
+
+DISK_CACHE = (
+    Patch(
+        "vllm.v1.engine.core:EngineCore.preprocess_add_request",
+        around(scheduling.let_scheduler_call_ranks),
+        "A scheduler cannot ask the ranks what they have on disk. A KV connector could, but would "
+        "report a damaged block only after a step had read it.",
     ),
 )
 

@@ -70,12 +70,23 @@ def check_and_update(config: VllmConfig) -> None:
         patches.install(patches.LORA)
         # This gives every model the slots that take both forms of adapters for experts.
         config.lora_config.enable_mixed_moe_lora_format = True
+    _keep_prefixes_on_disk(config)
     native.load()
     resources.check(config)
     if entry.is_command() and not executors.uses_ray(config):  # Ray's hosts lack the folder.
         tmpdir.gather()
     if entry.is_command():  # Without this, vLLM kills the engine as soon as it has told it to stop.
         os.environ.setdefault(settings.EXIT_SECONDS, str(envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS))
+
+
+def _keep_prefixes_on_disk(config: VllmConfig) -> None:
+    if not (size := settings.prefix_cache_size()):
+        return
+    patches.install(patches.DISK_CACHE)
+    if config.cache_config.enable_prefix_caching:
+        plugin_config.write(config, prefix_cache_bytes=size)
+    elif plugin_config.read(config).memory_plan is None:  # Other processes check the config again.
+        logger.info("No prompts are kept on disk, since this model runs without prefix caching")
 
 
 def _round_block_size(config: VllmConfig) -> None:

@@ -23,6 +23,8 @@ class PluginConfig:
     """The fields of a MemoryPlan."""
     default_drafter: bool = False
     """Whether speculative_config is our choice, and not the user's."""
+    prefix_cache_bytes: int = 0
+    """The cap on KV blocks on disk. 0 if this model keeps none there."""
     overlap: bool = False
     """--enable-dbo, which vLLM would refuse if it still saw it."""
 

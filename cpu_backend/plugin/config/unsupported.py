@@ -6,6 +6,7 @@ from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from cpu_backend.errors import Refusal
+from cpu_backend.host import settings
 from cpu_backend.plugin.config import spec_decode_checks
 from cpu_backend.plugin.distributed import executors
 from cpu_backend.plugin.layers.attention import BYTE_CACHES
@@ -166,6 +167,16 @@ def _cache_problems(config: VllmConfig) -> Iterator[str]:
         yield (
             f"The KV connector {transfer.kv_connector} is not supported. Use "
             f"{_FILE_CONNECTORS[0]}, or one of your own that copies whole blocks."
+        )
+    is_on_disk = settings.prefix_cache_size()
+    launched = config.parallel_config.distributed_executor_backend == "external_launcher"
+    for present, option in ((transfer, "--kv-transfer-config"), (launched, "external_launcher")):
+        if is_on_disk and present:
+            yield f"{settings.PREFIX_CACHE_SIZE} cannot be combined with {option}. Unset it."
+    if is_on_disk and not cache.prefix_caching_hash_algo.startswith("sha256"):
+        yield (
+            f"{settings.PREFIX_CACHE_SIZE} needs hashes that last and cannot collide. Remove "
+            f"--prefix-caching-hash-algo {cache.prefix_caching_hash_algo}."
         )
     model_dtype = str(config.model_config.dtype).removeprefix("torch.")
     if cache.cache_dtype not in ("auto", model_dtype, *BYTE_CACHES):

@@ -23,7 +23,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorRole,
 )
 from vllm.logger import init_logger
-from vllm.model_executor.parameter import BasevLLMParameter
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -31,6 +30,7 @@ from vllm.v1.request import Request
 
 from cpu_backend.host import settings
 from cpu_backend.kernels import library
+from cpu_backend.plugin.artifacts.keys import digest_of_weights
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -149,10 +149,7 @@ class ExampleConnector(KVConnectorBase_V1):
         ]
         digest = blake3(json.dumps(facts, default=repr).encode())
         digest.update(Path(library.variant_path()).read_bytes())
-        weight: BasevLLMParameter
-        for weight in model.state_dict(keep_vars=True).values():
-            digest.update(_bytes(weight.packed.data if hasattr(weight, "packed") else weight))
-        self._origin = digest.digest()
+        self._origin = digest.update(digest_of_weights(model).encode()).digest()
 
     def start_load_kv(self, forward_context: object, **_: object) -> None:
         for load in self._get_connector_metadata().loads:

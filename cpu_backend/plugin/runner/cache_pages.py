@@ -26,7 +26,10 @@ class CachePages:
         """Call it before anything writes to the step's new blocks."""
         tables = [request.block_ids for request in scheduled.scheduled_new_reqs]
         tables += filter(None, scheduled.scheduled_cached_reqs.new_block_ids)
-        new = {block for table in tables for group in table for block in group} - self._claimed
+        self.claim_blocks({block for table in tables for group in table for block in group})
+
+    def claim_blocks(self, numbers: set[int]) -> None:
+        new = numbers - self._claimed
         self._claimed |= new
         for place in self._places:
             if blocks := [block for block in new if block < place.shape[1]]:

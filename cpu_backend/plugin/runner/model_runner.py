@@ -1,14 +1,12 @@
 """The model runner: one step for every kind of model."""
 
-import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from time import perf_counter
 
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
 from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -20,7 +18,8 @@ from cpu_backend.kernels import team
 from cpu_backend.plugin.artifacts.graphs import GraphArtifacts
 from cpu_backend.plugin.artifacts.weights import WeightArtifacts
 from cpu_backend.plugin.config import plugin_config
-from cpu_backend.plugin.distributed import shm
+from cpu_backend.plugin.prefix_cache.disk import DiskCache
+from cpu_backend.plugin.prefix_cache.opening import caches_by_group, open_disk_cache
 from cpu_backend.plugin.runner import features, inductor
 from cpu_backend.plugin.runner.attn_metadata import AttentionLayout
 from cpu_backend.plugin.runner.buffers import BatchBuffers
@@ -46,6 +45,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
 
     drafter: Drafter | None = None
     cache_pages: CachePages | None = None
+    disk_cache: DiskCache | None = None
     _proposer: Proposer | None = None
     _scheduled: SchedulerOutput | None = None
     """Set from a successful execute_model() until sample_tokens()."""
@@ -57,6 +57,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     ) -> ModelRunnerOutput | IntermediateTensors | None:
         self._update_states(scheduled)
         if not scheduled.total_num_scheduled_tokens:
+            self._save_blocks()
             return self.kv_connector.no_forward(scheduled)
         self._step_began = perf_counter()
         batch = self.input_batch.fill(scheduled, received)
@@ -81,6 +82,8 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         if batch.errors:
             output.fail(batch.errors)
         self._step_seconds = perf_counter() - self._step_began
+        if self.drafter is None:  # Or else it has yet to write its part of them.
+            self._save_blocks()
         return output
 
     def pool(self) -> StepOutput | None:
@@ -89,17 +92,24 @@ class CPUModelRunner(StandaloneCPUModelRunner):
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """The engine calls this once the step's tokens are on their way to the users."""
         sampled, self._sampled, started = self._sampled, None, perf_counter()
-        if self._proposer is None or sampled is None:
-            return None
-        drafts = self._proposer.propose(sampled, self._step_seconds)
-        self._seconds["drafting"] += perf_counter() - started
+        drafts = None
+        if self._proposer is not None and sampled is not None:
+            drafts = self._proposer.propose(sampled, self._step_seconds)
+            self._seconds["drafting"] += perf_counter() - started
+        self._save_blocks()
         return drafts
+
+    def _save_blocks(self) -> None:
+        if self.disk_cache is not None:
+            self.disk_cache.after_step()
 
     def step_mode(self) -> str:
         return "replayed" if self.graph.replays_backbone() else self._unrecorded_mode
 
     def _update_states(self, scheduled: SchedulerOutput) -> None:
         self.input_batch.errors.clear()
+        if self.disk_cache is not None and scheduled.kv_connector_metadata:
+            self.disk_cache.before_step(scheduled.kv_connector_metadata)
         if self.cache_pages is not None:
             self.cache_pages.claim(scheduled)
         if scheduled.finished_req_ids or scheduled.preempted_req_ids:
@@ -156,11 +166,6 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         self._divided_cores = divided_cores
         self._samples = self.is_last_pp_rank and not self.is_pooling_model
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        # The ranks of one replica must draw alike, and replicas must not. It outlasts a reload.
-        seed, tensor_ranks = config.model_config.seed, get_tp_group()
-        if tensor_ranks.world_size > 1:
-            seed = shm.from_everyone(seed, tensor_ranks.cpu_group)[0]
-        self._seeds = random.Random(f"{seed}/{config.parallel_config.data_parallel_index}")
 
     def load_lora_model(
         self, model: SupportsLoRA, config: VllmConfig, device: torch.device
@@ -188,7 +193,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
             self.graph = ModelGraph(self.model, config, buffers, metadata, self._samples)
         self.features = list(self._features(layout))
         # The base class tells these two of each request that comes and goes.
-        self.sampler = Sampler(config, batch, self._seeds)
+        self.sampler = Sampler(config, batch)
         self.prompt_logprobs_worker = PromptLogprobsWorker(config, batch, self._logits)
 
     def _features(self, layout: AttentionLayout) -> Iterator[features.Feature]:
@@ -243,6 +248,23 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         )
         self._proposer = Proposer(target, self.sampler, self.drafter, next(rooms, None))
 
+    def keep_prefixes_on_disk(self, cpus: Collection[int]) -> None:
+        config, models = self.vllm_config, [self.model]
+        groups = caches_by_group(config, self.kv_cache_config)
+        if self.drafter is not None and (own := self.drafter.prefix_state()):
+            models.append(own.model)
+            groups[own.group] += own.caches
+        self.disk_cache = open_disk_cache(config, models, groups, self.step_mode(), cpus)
+        if self.disk_cache is not None and (count := self.disk_cache.expected_blocks()):
+            # On a VM, the first touch of a block can take ten times as long as reading it back.
+            pages = self.cache_pages or CachePages(self.kv_cache_config, self.kv_caches)
+            pages.claim_blocks(set(range(count + 1)))  # vLLM keeps block 0 for padding.
+
+    def close_disk_cache(self) -> None:
+        if self.disk_cache is not None:
+            self.disk_cache.close()
+        self.disk_cache = None
+
     def stop_drafting(self) -> None:
         self._proposer = None
 
@@ -263,6 +285,7 @@ class CPUModelRunner(StandaloneCPUModelRunner):
         return {**self.graph.stop_profile(), **self._seconds}
 
     def shutdown(self) -> None:
+        self.close_disk_cache()
         if hasattr(self, "graph"):  # These hold the weights and the KV cache.
             self.forget_recording()
             del self.graph

@@ -6,7 +6,6 @@ it is the very token drawn, so the output is what it would have been without dra
 
 import itertools
 import math
-import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -46,7 +45,7 @@ class _Extras:
 class Sampler:
     """A batch that needs only temperature, top-k, top-p and min-p costs one native call."""
 
-    def __init__(self, config: VllmConfig, batch: InputBatch, seeds: random.Random) -> None:
+    def __init__(self, config: VllmConfig, batch: InputBatch) -> None:
         model, states = config.model_config, batch.states
         self._states = states
         self._batch = batch
@@ -57,7 +56,6 @@ class Sampler:
         self._extras: list[_Extras | None] = [None] * states.max_num_reqs
         self._budgets = CPUThinkingBudgetState(states, config.reasoning_config)
         self._custom = CustomProcessors(config, batch)
-        self._seeds = seeds
 
         self._banned = model.masked_token_ids
         self._count_nans = envs.VLLM_COMPUTE_NANS_IN_LOGITS
@@ -66,7 +64,7 @@ class Sampler:
         self._normalize = model.logprobs_mode.endswith("logprobs")
 
     def add_request(self, req_index: int, params: SamplingParams) -> None:
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = params.seed  # The scheduler draws one for a request that has none.
         self._draw.configure(
             req_index,
             sampling.Settings(params.temperature, params.top_k, params.top_p, params.min_p, seed),

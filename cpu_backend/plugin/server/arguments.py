@@ -4,17 +4,18 @@ import argparse
 import json
 import os
 import secrets
+from typing import Any
 
-from vllm import envs
 from vllm.logger import configure_logging_from_args, init_logger
 
 from cpu_backend.errors import Refusal
 from cpu_backend.host import checks, config_file
+from cpu_backend.host.access import LOOPBACK, api_keys
 from cpu_backend.plugin.server import kv_events
 
 logger = init_logger(f"vllm.{__name__}")
 
-LOOPBACK = "127.0.0.1"
+_QUOTED_SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
 # A request passes them from the last to the first.
 _MIDDLEWARE = (
     "cpu_backend.plugin.server.probes.Probes",
@@ -52,10 +53,16 @@ def set_defaults(parser: argparse.ArgumentParser) -> None:
 
 def config_flags(parser: argparse.ArgumentParser, path: str) -> list[str]:
     """The command line that the file of --config stands for."""
+    return as_words(parser, config_file.read(path), f"--config {path}")
+
+
+def as_words(parser: argparse.ArgumentParser, options: dict[str, Any], source: str) -> list[str]:
     words = []
-    for flag, value in config_file.read(path).items():
+    for flag, given in options.items():
+        is_switch = getattr(parser._option_string_actions.get(flag), "nargs", None) == 0
+        value = _QUOTED_SWITCHES.get(str(given).lower(), given) if is_switch else given
         if value is False:
-            words += _switch_off(parser, flag, path)
+            words += _switch_off(parser, flag, source)
         elif value is True:
             words.append(flag)
         elif isinstance(value, list):
@@ -69,7 +76,7 @@ def _word(value: object) -> str:
     return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
-def _switch_off(parser: argparse.ArgumentParser, flag: str, path: str) -> list[str]:
+def _switch_off(parser: argparse.ArgumentParser, flag: str, source: str) -> list[str]:
     actions, name = parser._option_string_actions, flag.removeprefix("--")
     if f"--no-{name}" in actions:
         return [f"--no-{name}"]
@@ -78,7 +85,7 @@ def _switch_off(parser: argparse.ArgumentParser, flag: str, path: str) -> list[s
     action = actions.get(flag)
     if action is None or action.nargs not in (0, argparse.OPTIONAL):
         raise Refusal(
-            f"--config {path} sets {name} to false, but vLLM has no such switch. Correct its "
+            f"{source} sets {name} to false, but vLLM has no such switch. Correct its "
             "name, or put the value in quotes if it is text."
         )
     if flag in getattr(action, "negative_option_strings", ()):
@@ -90,7 +97,7 @@ def check_and_update(parser: argparse.ArgumentParser, args: argparse.Namespace) 
     """Complete the parsed arguments of a command that listens."""
     args.host = args.host or getattr(args, "url", None) or LOOPBACK
     kv_events.default_to_loopback(args.kv_events_config)  # Before another process gets a copy.
-    keys = _keys(getattr(args, "api_key", None))
+    keys = api_keys(getattr(args, "api_key", None), os.environ)
     if _is_http(parser):
         args.api_key = keys or None
     if keys and (getattr(args, "grpc", False) or _is_grpc(parser)):
@@ -105,20 +112,6 @@ def check_and_update(parser: argparse.ArgumentParser, args: argparse.Namespace) 
             "--data-parallel-multi-port-external-lb spreads experts over replicas, which "
             "cpu-backend cannot do. For a port to each replica, use `cpu-backend serve --per-node`."
         )
-
-
-def _keys(given: list[str | None] | None) -> list[str]:
-    """HTTP drops the white space around a header, so a key that kept it could never match."""
-    if not given:
-        key = (envs.VLLM_API_KEY or "").strip()
-        return [key] if key else []
-    keys = [(key or "").strip() for key in given]
-    if not all(keys):
-        raise Refusal(
-            "--api-key is empty, on the command line or in the file of --config, which would "
-            "leave the server open. Give a key, or remove the option."
-        )
-    return keys
 
 
 def log_host(args: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-OPEN_ROUTES = ("/health", "/version", "/metrics")
+from cpu_backend.host.access import OPEN_ROUTES
 
 
 class RequireKey:

@@ -5,10 +5,11 @@ from http import HTTPStatus
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette._utils import get_route_path
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cpu_backend.plugin.server import metrics
+from cpu_backend.plugin.server.errors import error_response
 from cpu_backend.plugin.server.monitor import EngineMonitor
 
 _SLEEP_ROUTES = ("/sleep", "/release_kv_cache_memory", "/wake_up")
@@ -16,9 +17,7 @@ _SCRAPE_PATIENCE_SECONDS = 0.5  # A longer step leaves the scrape with the last 
 
 
 def unavailable(message: str) -> Response:
-    status = HTTPStatus.SERVICE_UNAVAILABLE
-    error = {"message": message, "type": status.phrase, "param": None, "code": status.value}
-    return JSONResponse({"error": error}, status)
+    return error_response(HTTPStatus.SERVICE_UNAVAILABLE, message)
 
 
 class Probes:

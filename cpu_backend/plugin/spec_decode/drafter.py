@@ -28,6 +28,15 @@ class Target:
     """Takes the batch through the step's features and this graph, and returns the logits."""
 
 
+@dataclass(frozen=True)
+class PrefixState:
+    """A drafter's KV cache, which has the block numbers of one of the target's groups."""
+
+    model: torch.nn.Module
+    group: int
+    caches: list[torch.Tensor]
+
+
 class Drafter:
     weights: WeightArtifacts
     max_length: int
@@ -43,6 +52,10 @@ class Drafter:
     def logits(self, lengths: Lengths) -> torch.Tensor:
         """One step: a row for the next token of each request."""
         raise NotImplementedError
+
+    def prefix_state(self) -> PrefixState | None:
+        """What must go to disk with the target's blocks, since it cannot catch up on them."""
+        return None
 
     def release_cache(self) -> None:
         """The target's KV cache has been given back."""

@@ -5,14 +5,14 @@ that. For further drafts, its own state stands in for the target's.
 """
 
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
 
 from cpu_backend.plugin.config.draft import draft_config
 from cpu_backend.plugin.loader.draft_head import load_head
-from cpu_backend.plugin.spec_decode.drafter import Lengths, Target
+from cpu_backend.plugin.spec_decode.drafter import Lengths, PrefixState, Target
 from cpu_backend.plugin.spec_decode.small_model import Chunk, SmallModel
 
 
@@ -78,6 +78,10 @@ class Head(SmallModel):
         own_states = getattr(graph, "more_states", graph.hidden_states)
         self._latest[req_indices] = own_states.numpy()[:count]
         return graph.head(range(count))
+
+    def prefix_state(self) -> PrefixState:
+        caches = [cast(torch.Tensor, layer.kv_cache) for layer in self._layers.values()]
+        return PrefixState(self._graph.model, self._group, caches)
 
     def _combine_layers(self, num_tokens: int) -> None:
         layers = self._target.more_states[:num_tokens].to(self._dtype)

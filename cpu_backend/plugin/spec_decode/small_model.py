@@ -34,7 +34,7 @@ class SmallModel(Drafter):
         self.weights, self._batch = model_loader.weights_of(model), target.batch
         self.max_length = min(config.model_config.max_model_len, target.batch.states.max_model_len)
         self._last_token = config.model_config.get_vocab_size() - 1
-        group = _widest_attention(target)
+        self._group = group = _widest_attention(target)
         self._block_size: int = target.tables.block_sizes[group]
         self._blocks = target.tables.block_tables[group].numpy()
         self._layers = self._allocate_cache(config, target.cache.num_blocks)

@@ -1,0 +1,1 @@
+"""Fair steps: which prompts a step reads, and how many of their tokens."""

@@ -1,0 +1,1 @@
+"""Several models behind one port. This process imports neither torch nor vLLM."""

@@ -1,0 +1,1 @@
+from tests.spec_decode.conftest import cheap_drafts as cheap_drafts
