@@ -3,6 +3,7 @@
 The chat model drafts, and keeps prefixes on disk. Its KV cache is too small for all its requests.
 """
 
+import math
 import os
 import random
 import re
@@ -30,6 +31,7 @@ FLAGS = (f"--max-model-len={CONTEXT}", "--num-gpu-blocks-override=14")
 MOST_GROWTH = 0.02
 _CLIENTS, _WARM_UP_SHARE, _KILL_SHARE = 8, 0.25, 0.1
 _DISK_BYTES = 256 << 20
+_POOLER_ROUNDING = 1e-5  # Relative. PyTorch sums in another order for another batch.
 _PROBE = [{"role": "user", "content": "What is the capital of France?"}]
 
 _OPTIONS: list[dict[str, Any]] = [
@@ -129,12 +131,15 @@ def _pooling_client(server: Server, name: str, deadline: float) -> Counter[str]:
     while time.monotonic() < deadline:
         batch = [first, *texts(random.randrange(8))]
         if name == "embed":
-            result = server.post("/v1/embeddings", {"model": name, "input": batch})["data"][0]
+            answer = server.post("/v1/embeddings", {"model": name, "input": batch})
+            result = answer["data"][0]["embedding"]
         else:
             body = {"model": name, "query": "cat", "documents": batch}
-            result = min(server.post("/rerank", body)["results"], key=lambda each: each["index"])
+            results = server.post("/rerank", body)["results"]
+            result = [each["relevance_score"] for each in results if each["index"] == 0]
         expected = expected or result
-        seen[f"{name} answered" if result == expected else f"FAULT: {name} changed its answer"] += 1
+        is_same = math.dist(result, expected) <= _POOLER_ROUNDING * math.hypot(*expected)
+        seen[f"{name} answered" if is_same else f"FAULT: {name} changed its answer"] += 1
         time.sleep(random.choice([0, 0, 0.5, 3]))
     return seen
 
