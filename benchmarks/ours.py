@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import psutil
 
 from benchmarks.workspace import say
-from cpu_backend.plugin.benchmark import WARM_UP, Engine, open_engine
+from cpu_backend.plugin.benchmark import WARM_UP, Engine
+from cpu_backend.plugin.benchmark_start import open_engine
 
 T = TypeVar("T")
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from benchmarks import contest, network, ours
 from benchmarks.workspace import LARGE_MODEL, BenchmarkError, checkpoint
-from cpu_backend.plugin.benchmark import PREFILL, open_engine
+from cpu_backend.plugin.benchmark import PREFILL
+from cpu_backend.plugin.benchmark_start import open_engine
 
 TARGET = 1.15
 _FLAGS = ["--tensor-parallel-size=2", "--distributed-executor-backend=external_launcher"]

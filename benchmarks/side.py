@@ -11,7 +11,8 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -20,14 +21,28 @@ from typing import Any
 _STEPS = 100
 
 
-def _from_checkout(name: str) -> ModuleType:
-    """A module of this checkout's plugin, in place of the installed one."""
-    path = Path(__file__).parents[1] / "cpu_backend" / "plugin" / f"{name}.py"
-    spec = importlib.util.spec_from_file_location(f"cpu_backend.plugin.{name}", path)
+def _workloads() -> ModuleType:
+    path = Path(__file__).parents[1] / "cpu_backend" / "plugin" / "benchmark.py"
+    spec = importlib.util.spec_from_file_location("workloads", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@contextmanager
+def _started(model: str, flags: Sequence[str]) -> Iterator[Any]:
+    """With `vllm.LLM`'s defaults, changed only by these flags."""
+    from vllm import LLM, EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    defaults, given = (vars(parser.parse_args(words)) for words in ([], [*flags]))
+    llm = LLM(model, **{name: value for name, value in given.items() if value != defaults[name]})
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
 
 
 def time_the_worker(worker: Any) -> None:
@@ -101,17 +116,18 @@ def vary_token_count(worker: Any) -> None:
 
 
 def main() -> None:
-    _from_checkout("command")
-    answers, workloads = os.fdopen(os.dup(1), "w"), _from_checkout("benchmark")
-    with workloads.open_engine(sys.argv[1], sys.argv[2:]) as engine:
+    answers, workloads = os.fdopen(os.dup(1), "w"), _workloads()
+    os.dup2(2, 1)  # vLLM logs to standard output.
+    with _started(sys.argv[1], sys.argv[2:]) as llm:
+        engine = workloads.Engine(llm)
         calls: dict[str, Callable[..., object]] = {
-            "time_the_worker": lambda: engine.llm.collective_rpc(time_the_worker),
+            "time_the_worker": lambda: llm.collective_rpc(time_the_worker),
             "run": lambda *workload: engine.run(workloads.Workload(*workload)),
             "limits": lambda: vars(engine.limits()),
             "weights": lambda: vars(engine.weights()),
-            "python_milliseconds": lambda adapter: python_milliseconds(engine.llm, adapter),
-            "attention_seconds": partial(attention_seconds, engine.llm),
-            "vary_token_count": lambda: engine.llm.collective_rpc(vary_token_count),
+            "python_milliseconds": lambda adapter: python_milliseconds(llm, adapter),
+            "attention_seconds": partial(attention_seconds, llm),
+            "vary_token_count": lambda: llm.collective_rpc(vary_token_count),
         }
         for name, *arguments in map(json.loads, sys.stdin):
             print(json.dumps(calls[name](*arguments)), file=answers, flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 from cpu_backend.cli import doctor
 from cpu_backend.cli.bench_table import share, spread, table
 from cpu_backend.cli.server_flags import without_secrets
-from cpu_backend.plugin import benchmark, command
+from cpu_backend.plugin import benchmark, benchmark_start, command
 from cpu_backend.plugin.benchmark import Engine, Phase, Workload
 
 CASES: dict[str, tuple[Workload, Phase]] = {
@@ -64,7 +64,7 @@ def main(argv: Sequence[str]) -> int:
     others = rest[1:] if rest[0] == flags.model else rest
     report: dict[str, Any] = {"model": flags.model, "flags": without_secrets(others)}
     report |= {"machine": machine, "versions": versions}
-    with benchmark.engine_for(flags) as engine:
+    with benchmark_start.engine_for(flags) as engine:
         report["drafter"] = engine.drafter()
         engine.stop_drafting()
         report |= measure(engine, options.rounds)

@@ -1,17 +1,16 @@
 """Timed workloads on a `vllm.LLM`.
 
-vLLM is imported only when an engine opens, so that describing a workload costs nothing.
+vLLM is imported only when they run, so that describing one costs nothing. The benchmarks also load
+this file into the last release's environment, so it must not need the rest of the plugin.
 """
 
 import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin import command
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -184,26 +183,3 @@ class Engine:
 
         tokens = workload.steps + 1
         return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, **options)
-
-
-def open_engine(model: str, flags: Sequence[str] = ()) -> AbstractContextManager[Engine]:
-    return engine_for(command.read_flags([model, *flags]))
-
-
-@contextmanager
-def engine_for(flags: command.Flags) -> Iterator[Engine]:
-    """An engine with `vllm.LLM`'s defaults, changed only by these flags."""
-    with command.output_on_stderr():
-        with command.starting(flags.model):
-            from vllm import LLM, EngineArgs
-            from vllm.exceptions import VLLMValidationError
-
-            if EngineArgs(flags.model, **flags.options).create_model_config().is_encoder_decoder:
-                raise Refusal("It needs sound or images, and this command sends only text.")
-            llm = LLM(flags.model, **flags.options)
-        try:
-            yield Engine(llm)
-        except VLLMValidationError as error:
-            raise Refusal(f"vLLM rejected the request: {error}") from error
-        finally:
-            llm.llm_engine.engine_core.shutdown()
