@@ -1,17 +1,20 @@
 """Two hosts on this machine: network namespaces, joined by a link that can be slow or cut."""
 
+import fcntl
 import os
 import shutil
+import struct
 import subprocess
-import tempfile
-import time
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from benchmarks import delay_line
 from benchmarks.workspace import BenchmarkError, run
 
 LINK = "link0"
+_TUNSETIFF, _TUN_NO_HEADER = 0x400454CA, 0x1001  # From linux/if_tun.h.
 
 
 @dataclass(frozen=True)
@@ -62,17 +65,15 @@ def two_hosts(delay_ms: float = 0) -> Iterator[tuple[Host, Host]]:
 
 
 def _slow_link(a: Host, b: Host, delay_ms: float, cleanup: ExitStack) -> None:
-    """A tap device in each host, and vde's wirefilter between them."""
-    if shutil.which("wirefilter") is None:
-        raise BenchmarkError(
-            "A delay needs vde. On Debian: apt-get install vde-switch vde-wirefilter."
-        )
-    hub = f"{cleanup.enter_context(tempfile.TemporaryDirectory())}/hub"
-    for host, words in (
-        (a, ["vde_switch", "--hub", "--tap", LINK, "--sock", hub]),
-        (b, ["wirefilter", "-v", f"{hub}:tap://{LINK}", "-d", delay_ms]),
-    ):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-        process = cleanup.enter_context(subprocess.Popen(host.command(*words), **pipes))  # type: ignore[call-overload]
-        cleanup.callback(process.terminate)
-        time.sleep(1)
+    """A tun device in each host, and a process that carries packets between them."""
+    ends = []
+    for host in (a, b):
+        ends.append(os.open("/dev/net/tun", os.O_RDWR))
+        cleanup.callback(os.close, ends[-1])
+        name = f"slow{os.getpid()}"
+        fcntl.ioctl(ends[-1], _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_NO_HEADER))
+        run("ip", "link", "set", name, "netns", host.namespace)
+        host.ip("link", "set", name, "name", LINK, "mtu", delay_line.MTU)
+    command = [sys.executable, "-m", delay_line.__name__, *map(str, (delay_ms / 1000, *ends))]
+    process = cleanup.enter_context(subprocess.Popen(command, pass_fds=ends))
+    cleanup.callback(process.terminate)

@@ -163,6 +163,5 @@ def test_with_vllms_switch(tmp_path, kind, options):
 def test_on_two_ranks(tmp_path, monkeypatch, over_gloo):
     if over_gloo:
         monkeypatch.setattr("cpu_backend.plugin.distributed.shm.open_segment", lambda group: None)
-    env = {"VLLM_BATCH_INVARIANT": str(int(over_gloo))}
-    with start(long_model(tmp_path, "dense"), env, dtype="bfloat16", tensor_parallel_size=2) as llm:
+    with start(long_model(tmp_path, "dense"), dtype="bfloat16", tensor_parallel_size=2) as llm:
         require_the_same_bits(llm, threads=lambda _: None)

@@ -1,16 +1,14 @@
 """vLLM's device communicator: shared memory on one host, and gloo between hosts."""
 
-import functools
 import pickle
 import weakref
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 
 from cpu_backend.kernels import collectives, encoding
-from cpu_backend.plugin.distributed import shm, ubatch
+from cpu_backend.plugin.distributed import all_reduce, shm, ubatch
 
 _BY_NAME: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
 
@@ -90,13 +88,9 @@ class Communicator(DeviceCommunicatorBase):
         segment, own = self.segment, x.clone(memory_format=torch.contiguous_format)
         if segment and self._shares(x):
             return ubatch.run(lambda: getattr(collectives, kind)(own, *dims, *segment))
-        if kind == "all_reduce" and envs.VLLM_BATCH_INVARIANT:
-            return ubatch.run(lambda: self._sum_in_rank_order(own))
+        if kind == "all_reduce":
+            return ubatch.run(lambda: all_reduce.in_place(own, self.device_group))
         return ubatch.run(lambda: getattr(DeviceCommunicatorBase, kind)(self, own, *dims))
-
-    def _sum_in_rank_order(self, x: torch.Tensor) -> torch.Tensor:
-        """gloo's ring adds the ranks in an order that depends on an element's place in `x`."""
-        return functools.reduce(torch.add, super().all_gather(x[None], 0))
 
 
 def _exchange(x: torch.Tensor, group: str, kind: str, dims: list[int]) -> torch.Tensor:
