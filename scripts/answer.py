@@ -7,7 +7,7 @@ import time
 
 from cpu_backend.cli.bench import positive
 from cpu_backend.errors import Refusal
-from cpu_backend.plugin.benchmark import engine_for
+from cpu_backend.plugin.benchmark_start import engine_for
 from cpu_backend.plugin.command import read_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -36,11 +36,11 @@ def is_pytorch(requirement: str) -> bool:
 
 def needed_on_a_cpu(requirements: Sequence[str], extras: Iterable[str] = ()) -> list[str]:
     """vLLM's metadata lists what every device needs, then PyTorch, then the GPU's packages."""
-    by_extra: dict[str | None, list[str]] = {}
+    by_extra: dict[str, list[str]] = {}
     for requirement in requirements:
         extra = _EXTRA.search(requirement)
-        by_extra.setdefault(extra[1] if extra else None, []).append(_EXTRA.sub("", requirement))
-    always = by_extra.pop(None)
+        by_extra.setdefault(extra[1] if extra else "", []).append(_EXTRA.sub("", requirement))
+    always = by_extra.pop("")
     needed = always[: max(i for i, each in enumerate(always) if is_pytorch(each)) + 1]
     for name in extras:
         if name not in by_extra:
