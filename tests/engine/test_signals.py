@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +17,7 @@ from tests.distributed.support import (
     endless_stream,
     shared_files,
 )
-from tests.engine.servers import process, server
+from tests.engine.servers import COMMANDS, process, server
 from tests.engine.support import SMOL
 
 KEPT = {"artifacts", "digests", "entries"}
@@ -54,7 +53,7 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
         pytest.skip("two ranks need two CPUs")
     shared = shared_files()
     # A shell's background job, as the tests may be, inherits an ignored SIGINT.
-    command = ["env", "--default-signal", Path(sys.executable).with_name("vllm"), "serve", SMOL]
+    command = ["env", "--default-signal", COMMANDS / "vllm", "serve", SMOL]
     command += ["--host=127.0.0.1", "--port=0", "--max-model-len=512"]
     command += [f"--pipeline-parallel-size={ranks}"]
     with tempfile.TemporaryDirectory() as scratch:  # A socket's path must be short.
@@ -69,6 +68,10 @@ def test_nothing_is_left_behind(tmp_path, stage, number, ranks):
             # A terminal tells the whole group; a supervisor only the first process.
             (os.killpg if number == signal.SIGINT else os.kill)(child.pid, number)
             assert_all_end(processes, time.monotonic() + 60)
+            # vLLM kills an engine that is still starting after 5 s, which may be in mid-write.
+            if "force killing" in log.read_text(errors="replace"):
+                with process([COMMANDS / "cpu-backend", "cache", "prune"], env) as (pruning, _):
+                    assert pruning.wait(60) == 0
         # All servers of one model share vLLM's empty download lock, so it must stay.
         left = [path for path in Path(scratch).rglob("*") if path.suffix != ".lock"]
         assert [path for path in left if path.name.startswith("vllm") or not path.is_dir()] == []
