@@ -25,7 +25,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(10.5, 1.8 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
     axes.barh(places, ratios, 0.7, color=[FASTER if value >= 1 else SLOWER for value in ratios])
-    axes.hlines(places, lows, highs, color=INK, linewidth=1, label="lowest to highest round")
+    if lows != highs:
+        axes.hlines(places, lows, highs, color=INK, linewidth=1, label="lowest to highest round")
     axes.plot(targets, places, "D", color="white", markeredgecolor=INK, label="target")
     axes.axvline(1, color=INK, linewidth=1, linestyle="--", label="the best peer")
     axes.set_yticks(places, [label(row) for row in rows])
@@ -41,4 +42,5 @@ def draw(report: dict[str, Any], path: Path) -> None:
 
 def _figures(row: dict[str, Any], peer: str) -> str:
     mine, theirs = speed(row), speed(row, peer)
-    return f"{mine / theirs:.2f}x: {mine:.1f} vs {theirs:.1f} tokens/s, {peer.split()[0]}"
+    both = " vs ".join(f"{each:,.0f}" if each >= 100 else f"{each:.1f}" for each in (mine, theirs))
+    return f"{mine / theirs:.2f}x: {both} tokens/s, {peer.split()[0]}"

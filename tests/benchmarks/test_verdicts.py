@@ -64,3 +64,10 @@ def test_chart_shows_wins_and_losses(tmp_path):
     text = "".join(ElementTree.parse(tmp_path / "speed.svg").getroot().itertext())
     assert "2.10x: 63.0 vs 30.0" in text
     assert "0.80x: 8.0 vs 10.0" in text
+    assert "lowest to highest round" in text
+
+
+def test_chart_of_single_figures_claims_no_range(tmp_path):
+    machine = {"cpu": "Some CPU", "cores": 2, "vllm": "0.35.0"}
+    chart.draw({"machine": machine, "rows": [row("decode", [8], [1], [10])]}, tmp_path / "one.svg")
+    assert "lowest to highest round" not in (tmp_path / "one.svg").read_text()
