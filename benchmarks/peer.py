@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.workspace import BenchmarkError, run
+from benchmarks.workspace import BenchmarkError, directory, run
 from cpu_backend.plugin.benchmark import WARM_UP, Phase, Workload
 
 
@@ -48,4 +48,6 @@ class Peer:
 
     def _run(self, program: str, *flags: object) -> str:
         common = ("-m", str(self.gguf), "-t", str(self.threads), *self.flags)
-        return run(self.binaries / program, *common, *map(str, flags), with_errors=True)
+        path = self.binaries.resolve() / program
+        # ik_llama.cpp leaves a log in its working directory.
+        return run(path, *common, *map(str, flags), with_errors=True, cwd=directory())

@@ -34,12 +34,12 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def run(*command: str | Path | int, with_errors: bool = False) -> str:
+def run(*command: str | Path | int, with_errors: bool = False, cwd: Path | None = None) -> str:
     """Run a program and return its output; on failure, show the end of what it printed."""
     words = [str(word) for word in command]
     if shutil.which(words[0]) is None:
         raise BenchmarkError(f"{words[0]} was not found. Install it and run this again.")
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", cwd=cwd)
     if done.returncode:
         tail = "\n".join((done.stdout + done.stderr).splitlines()[-30:])
         raise BenchmarkError(f"`{' '.join(words)}` exited with {done.returncode}:\n{tail}")
